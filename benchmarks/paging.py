@@ -9,9 +9,10 @@ python -m benchmarks.paging overhead   # an arena that holds everything, against
 
 import argparse
 import os
+import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -19,8 +20,10 @@ from pathlib import Path
 
 import psutil
 
+import billet
 from benchmarks import policies, runs, traces
 from billet.engine.build import ensure_engine
+from billet.engine.counters import Counters
 from billet.engine.usage import usage_path
 from billet.model.shards import read_model
 from tests.support.memory import drop_from_page_cache
@@ -116,20 +119,40 @@ def start(rounds: int) -> None:
     counts = usage.read_text()
 
     def measure(server: Served, number: int) -> runs.Figures:
-        (billet,) = psutil.Process(server.process.pid).children()
-        ready_s = _age_s(billet)
+        ready_s = _age_s(*psutil.Process(server.process.pid).children())
         time.sleep(2)
-        loaded = server.counters
-        runs.answer(server, runs.text_of(number)[1], 32)
-        hits, misses = server.counters.hits - loaded.hits, server.counters.misses - loaded.misses
-        return {"seconds to ready": ready_s, "hit rate": hits / (hits + misses)}
+        text, loaded = runs.text_of(number)[1], server.counters
+        first = runs.answer(server, text, 1)["timings"]
+        prompted = server.counters
+        runs.answer(server, text, 32, cache_prompt=True)
+        return {
+            "seconds to ready": ready_s,
+            "seconds to the first token": first["prompt_ms"] / 1000,
+            "% hit": _hit_percent(loaded, server.counters),
+            "% hit after the prompt": _hit_percent(prompted, server.counters),
+        }
 
-    def warm_from_counts() -> object:
+    def from_drive(begin: Callable[[], object]) -> object:
         usage.write_text(counts)
-        return warm()
+        _drop_programs()
+        return begin()
 
-    runs.alternate({"cold": paged, "warm": warm_from_counts}, measure, rounds)
+    setups = {"cold": partial(from_drive, paged), "warm": partial(from_drive, warm)}
+    runs.alternate(setups, measure, rounds)
     usage.unlink()
+
+
+def _hit_percent(before: Counters, after: Counters) -> float:
+    hits, misses = after.hits - before.hits, after.misses - before.misses
+    return 100 * hits / (hits + misses)
+
+
+def _drop_programs() -> None:
+    """The engine, billet and Python's libraries leave the page cache, unless they are mapped."""
+    folders = ensure_engine([]).folder, Path(billet.__file__).parent, sysconfig.get_path("stdlib")
+    for folder in (*folders, sysconfig.get_path("purelib")):
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            drop_from_page_cache(path)
 
 
 def _age_s(process: psutil.Process) -> float:

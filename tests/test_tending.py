@@ -14,7 +14,7 @@ import requests
 import billet
 from billet import refusals
 from billet.engine.child import child
-from billet.engine.counters import ExpertTable
+from billet.engine.counters import ExpertTable, read_experts
 from billet.engine.pace import Pace
 from billet.engine.runs import Speed
 from billet.engine.usage import load_usage, save_usage, usage_path
@@ -82,6 +82,16 @@ def test_a_warm_start_misses_less_and_answers_alike(tiny):
     (cold_answer, cold_misses), (warm_answer, warm_misses) = runs
     assert warm_answer == cold_answer
     assert warm_misses < cold_misses
+
+
+def test_the_engines_own_test_of_the_model_takes_no_slot_and_no_count(tiny):
+    with billet_server("-m", tiny("mimo2"), "-c", 256, "--arena", "2MB") as server:
+        assert server.counters.misses > 0
+        assert server.counters.arena_bytes == 0
+        assert not any(map(any, read_experts(server.counters_path).uses))
+        server.complete([5], 1)
+        assert server.counters.arena_bytes > 0
+        assert any(map(any, read_experts(server.counters_path).uses))
 
 
 def test_a_follow_up_does_not_read_the_conversation_again(server):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from billet.engine.counters import starting_marker
 from billet.engine.routers import TYPE_IDS, gating, router_entry
 from billet.engine.usage import Usage, chances
 from billet.model.model import ExpertLayer, Tensor
@@ -97,6 +98,7 @@ def backend_config(
         "read_ahead": bool(placement.host.paged_bytes),
         "gating": gating(setting.model),
         "counters": str(counters),
+        "starting": str(starting_marker(counters)),
         "trace": trace,
         "readers": READERS,
     }

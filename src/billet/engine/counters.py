@@ -95,6 +95,11 @@ def withhold(path: Path, nbytes: int) -> None:
         os.pwrite(file.fileno(), _WITHHELD.pack(nbytes), _WITHHELD_OFFSET)
 
 
+def starting_marker(path: Path) -> Path:
+    """While this file is there, the backend takes the engine's passes for tests of its own."""
+    return path.with_suffix(".starting")
+
+
 def _read(path: Path, nbytes: int = -1) -> bytes:
     with suppress(FileNotFoundError), path.open("rb") as file:
         data = file.read(nbytes)

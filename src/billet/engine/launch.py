@@ -168,6 +168,7 @@ def _serving_arguments(placement: Placement, devices: list[str]) -> list[str]:
     beside = devices[-1] if devices else "none"  # they are counted on the card with the head
     return [
         *("-lm", _load_mode(placement)),
+        *["--no-warmup"] * bool(placement.host.paged_bytes),  # it would read a token's experts
         *_companion_arguments(placement),
         *["-mmdev", beside] * bool(request.mmproj),
         *["-devd", beside, "-ngld", "all"] * bool(request.model_draft),

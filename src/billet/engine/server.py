@@ -20,7 +20,7 @@ from rich.progress import DownloadColumn, Progress
 from billet.engine.build import Engine
 from billet.engine.child import child, last_lines
 from billet.engine.client import own_session
-from billet.engine.counters import Counters, read_counters
+from billet.engine.counters import Counters, read_counters, starting_marker
 from billet.engine.launch import Launch, prepare_launch, stock_launch
 from billet.engine.pace import Pace
 from billet.engine.usage import Usage
@@ -96,6 +96,8 @@ class Server:
                     progress.update(task, completed=counters.load_bytes, total=total, visible=True)
         if self.counters and not (counters and counters.contexts):
             raise self._not_loaded()
+        if self.counters:
+            starting_marker(self.counters).unlink(missing_ok=True)
         if counters and counters.buffered_files:
             warn("The model's file system has no direct I/O, so reads pass through the page cache.")
 
@@ -171,6 +173,7 @@ def running(
 ) -> AbstractContextManager[Server]:
     """llama-server on `placement`, for as long as the block lasts."""
     counters.unlink(missing_ok=True)
+    starting_marker(counters).touch()
     launch = prepare_launch(engine, placement, counters, usage=usage)
     kept = counters if placement.uses_backend else None
     return _started(engine, launch, listener, extra, kept, quiet=quiet)

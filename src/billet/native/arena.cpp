@@ -96,19 +96,23 @@ void Arena::compute_some(const Batch & batch) {
     const size_t layer = batch.chain.layer;
     const size_t most_rows = std::max(size_t(batch.tokens), kLeastRows);
     std::vector<HostExpert> experts;
-    for (size_t rows = 0; !ready_.empty() && experts.size() < kernels_.most_experts(batch);) {
-        const Job job = ready_.front();
+    for (size_t rows = 0; experts.size() < std::min(ready_.size(), kernels_.most_experts(batch));) {
+        const Job job = ready_[experts.size()];
         rows += job.group->pairs.size();
         if (rows > most_rows && !experts.empty()) {
             break;
         }
         experts.push_back({job.group, slots_.data(layer, job.group->expert)});
-        in_wave_ -= job.in_wave;
-        ready_.pop_front();
     }
     kernels_.compute(batch, slots_.pages(layer), experts);
-    for (const HostExpert & expert : experts) {
-        slots_.release(layer, expert.group->expert);
+    for (size_t left = experts.size(); left > 0; left--, ready_.pop_front()) {
+        const Job job = ready_.front();
+        in_wave_ -= job.in_wave;
+        if (job.in_wave && !keeps_misses_) {
+            slots_.forget(layer, job.group->expert);
+        } else {
+            slots_.release(layer, job.group->expert);
+        }
     }
 }
 

@@ -20,6 +20,9 @@ public:
     // Counts every use, whoever computes it.
     void note_uses(const Batch & batch);
 
+    // Without, a miss frees its slot as soon as it is computed.
+    void keep_misses(bool keep) { keeps_misses_ = keep; }
+
     // Reads these experts now, each into a free slot, and counts their bytes in `progress`.
     void preload(size_t layer, const std::vector<int> & experts, Counters::Count & progress);
 
@@ -43,6 +46,7 @@ private:
     std::deque<const Group *> absent_;
     std::deque<Job> coming_, ready_;  // these are pinned
     size_t in_wave_ = 0;
+    bool keeps_misses_ = true;
 };
 
 }  // namespace billet

@@ -15,7 +15,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holding, layer, first, count)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, device, holdings, stream_tokens, maps_arena)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Config, files, experts, layers, pools, mapped, copied, cards,
                                    remotes, residency, preload, read_ahead, gating, counters,
-                                   trace, readers)
+                                   starting, trace, readers)
 
 Config read_config(const std::string & path) {
     const auto json = nlohmann::json::parse(std::ifstream(path));

@@ -89,6 +89,7 @@ struct Config {
     bool read_ahead = false;    // some experts page
     Gating gating = Gating::Softmax;
     std::string counters;       // the file to keep the counters in
+    std::string starting;       // a file that is there until the server is ready
     std::string trace;          // where to record the routed ids, if anywhere
     int readers = 4;
 };

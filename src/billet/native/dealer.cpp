@@ -25,7 +25,7 @@ private:
 }  // namespace
 
 Dealer::Dealer(const Config & config, const Claims & claims, Counters & counters)
-    : config_(config), claims_(claims), counters_(counters) {
+    : config_(config), claims_(claims), counters_(counters), startup_(config.starting) {
     if (config.remotes.size() > Counters::kMostRemotes) {
         throw std::runtime_error("there are too many remotes");
     }
@@ -129,7 +129,7 @@ void Dealer::start_upkeep() {
     const auto usage = [&](auto id) { return config_.layers[id.first].usage[size_t(id.second)]; };
     std::stable_sort(warm.begin(), warm.end(), [&](auto a, auto b) { return usage(a) > usage(b); });
     // A card that has mapped the arena would go on reading the pages that were given back.
-    upkeep_ = std::make_unique<Upkeep>(arena_->slots(), counters_, std::move(warm),
+    upkeep_ = std::make_unique<Upkeep>(arena_->slots(), counters_, startup_, std::move(warm),
                                        !arena_->kernels().card_maps_arena());
 }
 
@@ -191,7 +191,9 @@ void Dealer::deal(const Chain & chain) {
     (chain.stacks == layer.all_stacks() ? counters_.whole_chains : counters_.fallbacks)++;
 
     const Batch batch(chain, config_.experts, spare_);
-    if (chain.stacks & 1) {  // once a layer, however the chain was cut
+    const bool serving = startup_.is_over();
+    arena_->keep_misses(serving);
+    if (serving && chain.stacks & 1) {  // once a layer, however the chain was cut
         note_uses(batch);
     }
     std::vector<std::vector<const Group *>> shares(stores_.size());
@@ -210,7 +212,7 @@ void Dealer::deal(const Chain & chain) {
     if (shares.back().empty()) {
         arena_->slots().withdraw_guesses();
     }
-    if (lookahead_ && chain.stacks == layer.all_stacks()) {
+    if (serving && lookahead_ && chain.stacks == layer.all_stacks()) {
         read_ahead(batch);
     }
     // The arena is last, and computes on this thread while the others work elsewhere.

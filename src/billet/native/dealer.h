@@ -37,6 +37,7 @@ private:
     const Config & config_;
     const Claims & claims_;
     Counters & counters_;
+    Startup startup_;
     std::mutex mutex_;  // a draft's context shares the stores
     std::deque<ModelFile> files_;
     std::deque<DeviceStore> devices_;  // the remotes, then the cards

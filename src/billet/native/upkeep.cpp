@@ -8,10 +8,11 @@ constexpr std::chrono::milliseconds kWarmingPause(2), kPause(20);
 
 }  // namespace
 
-Upkeep::Upkeep(Slots & slots, Counters & counters, std::deque<std::pair<size_t, int>> warm,
-               bool can_shrink)
+Upkeep::Upkeep(Slots & slots, Counters & counters, Startup & startup,
+               std::deque<std::pair<size_t, int>> warm, bool can_shrink)
     : slots_(slots),
       counters_(counters),
+      startup_(startup),
       warm_(std::move(warm)),
       can_shrink_(can_shrink) {
     counters.warming = warm_.size();
@@ -34,7 +35,9 @@ void Upkeep::run() try {
         if (can_shrink_) {
             slots_.withhold(counters_.withheld_bytes);
         }
-        warm_some();
+        if (startup_.is_over()) {
+            warm_some();
+        }
     } while (!stop_.wait_for(lock, coming_.empty() ? kPause : kWarmingPause, [&] { return stopping_; }));
 } catch (const std::exception & error) {
     counters_.fail(error);

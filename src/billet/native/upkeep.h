@@ -5,14 +5,16 @@
 #include <thread>
 
 #include "slots.h"
+#include "startup.h"
 
 namespace billet {
 
 class Upkeep {
 public:
-    // `warm` lists layers and experts to read into the free slots, the first first.
-    Upkeep(Slots & slots, Counters & counters, std::deque<std::pair<size_t, int>> warm,
-           bool can_shrink);
+    // `warm` lists layers and experts to read into the free slots, the first first. That waits for
+    // the end of `startup`, which it would slow.
+    Upkeep(Slots & slots, Counters & counters, Startup & startup,
+           std::deque<std::pair<size_t, int>> warm, bool can_shrink);
     ~Upkeep();
 
 private:
@@ -21,6 +23,7 @@ private:
 
     Slots & slots_;
     Counters & counters_;
+    Startup & startup_;
     std::deque<std::pair<size_t, int>> warm_, coming_;
     const bool can_shrink_;
     std::mutex mutex_;
