@@ -180,7 +180,7 @@ void of_equals_the_layer_just_passed_gives_way() {
     SlotPool pool(3, 3, 1);
     hold(pool, {0, 1, 2});
     for (size_t layer = 0; layer < 3; layer++) {
-        pool.expect(layer, {0.5f});
+        pool.expect(layer, {0.5f / SlotPool::kEarlierWeight});
     }
     pool.note_uses(1, {{0, 0.5}});
     CHECK(pool.coldest() == 1u);

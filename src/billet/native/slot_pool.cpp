@@ -31,7 +31,7 @@ void SlotPool::note_uses(size_t layer, const std::vector<std::pair<int, double>>
 void SlotPool::expect(size_t layer, const std::vector<float> & chances) {
     for (size_t id = 0; id < experts_; id++) {
         Entry & entry = entries_[layer * experts_ + id];
-        entry.recent = entry.lasting = chances.at(id);
+        entry.recent = entry.lasting = kEarlierWeight * chances.at(id);
     }
 }
 

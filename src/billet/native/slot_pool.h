@@ -14,6 +14,8 @@ class SlotPool {
 public:
     // An expert's chance of use is a blend of two averages, which keep so much of the past a step.
     static constexpr float kRecentDecay = 0.2f, kLastingDecay = 0.98f, kRecentWeight = 0.15f;
+    // Chances from earlier runs count for so much, or they would outlast the first answer.
+    static constexpr float kEarlierWeight = 0.25f;
 
     SlotPool(size_t slots, size_t layers, size_t experts);
 
