@@ -76,6 +76,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.case == "many":
-        measured(runs.many_experts(), 0.35, options.rounds, 32)
+        measured(runs.many_experts(), 0.35, options.rounds, 128)
     else:
-        draw([measured(runs.wide_granite(), share, options.rounds, 24) for share in _SHARES])
+        draw([measured(runs.wide_granite(), share, options.rounds, 48) for share in _SHARES])

@@ -1,6 +1,9 @@
 """Widened Granite with 6 GB left, under mixed and cancelled requests, while 2 GB comes and goes.
 
 python -m benchmarks.soak [--minutes 30]
+
+The prompt cache is off and the scratch is touched first. Both are in the plan and fill with use,
+which would hide a leak.
 """
 
 import argparse
@@ -76,8 +79,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=30)
     minutes, stop = parser.parse_args().minutes, threading.Event()
-    with paged("-np", 2) as server, ThreadPoolExecutor() as pool:
-        runs.prompt_rate(server, 192)  # which touches the scratch
+    with paged("-np", 2, "--cache-ram", 0) as server, ThreadPoolExecutor() as pool:
+        runs.prompt_rate(server, 1000)
         first, held = state(server)
         print(f"start: {held}", flush=True)
         taker = pool.submit(take_and_return, stop)
