@@ -167,11 +167,11 @@ def test_a_remote_hears_only_of_its_own_slots(
             counts = (map(int, group.split(":")) for group in groups)
             if slots := [i - first for i, n in counts if i in own for _ in range(n)]:
                 expected.append((int(layer), slots))
-        assert [(chain.layer, chain.ids) for chain in wire.chains] == expected
+        chains, replies = before[index]  # the engine's own test passes are not in the trace
+        assert [(chain.layer, chain.ids) for chain in wire.chains[chains:]] == expected
         assert len(expected) < len(routed)
-        chains, replies = before[index]
-        assert wire.replies - replies == len(expected) - chains
-        assert counters.remote_messages[index] == node["messages_per_layer"] * len(expected)
+        assert wire.replies - replies == len(expected)
+        assert counters.remote_messages[index] == node["messages_per_layer"] * len(wire.chains)
         assert_fit_for_a_real_card(wire)
         first = own.stop
     assert counters.most_messages <= nodes[0]["messages_per_layer"]
