@@ -30,13 +30,13 @@ _LINES = {
 }
 
 
-def measured(model: Path, share: float, rounds: int, tokens: int) -> dict[str, float]:
+def measured(model: Path, share: float, rounds: int, tokens: int, prompt: int) -> dict[str, float]:
     least = billet.plan(model, **_CONTEXT, arena="1GB").placement.host
     routed = least.expert_bytes + least.paged_bytes
     others = least.need_bytes - least.terms["arena"] - least.terms["prompt_cache"]
     room = int(others + share * routed)
     command = [*BILLET, "bench", "-m", model, "--json", "--rounds", rounds, "--tokens", tokens]
-    command += ["--prompt", 8, "-c", 2048, "-ub", 512, "-dev", "none", "--cache-ram", 0]
+    command += ["--prompt", prompt, "-c", 2048, "-ub", 512, "-dev", "none", "--cache-ram", 0]
     if share < _LEAST_FOR_STOCK:
         command += ["--host-room", room, "--no-stock"]
     elif share < 1:
@@ -76,6 +76,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.case == "many":
-        measured(runs.many_experts(), 0.35, options.rounds, 128)
+        measured(runs.many_experts(), 0.35, options.rounds, 96, 256)
     else:
-        draw([measured(runs.wide_granite(), share, options.rounds, 48) for share in _SHARES])
+        draw([measured(runs.wide_granite(), share, options.rounds, 48, 8) for share in _SHARES])

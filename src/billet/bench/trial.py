@@ -1,4 +1,4 @@
-"""One server, timed once: a short warm-up, an answer, and a prompt."""
+"""One server, timed once: a short warm-up, a prompt, and an answer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -50,14 +50,14 @@ def run_trial(server: Server, work: Workload, number: int) -> Trial:
     with own_session() as session:
         client = _Client(session, server.url)
         client.answer(_REQUESTS[(number - 1) % len(_REQUESTS)], WARM_TOKENS)
+        passage = client.post("/tokenize", content=_PASSAGE)["tokens"]
+        passage *= work.prompt_tokens // len(passage) + 1
+        prompted = client.complete(passage[: work.prompt_tokens], 1)  # which also fills the arena
         prompt = client.templated(_REQUESTS[number % len(_REQUESTS)])
         client.complete(prompt, 1)  # now cached, so that what follows is decode alone
         before, read_before = server.read_counters(), _read_by_system(server)
         timings = client.complete(prompt, work.tokens, cache_prompt=True)
         after, read_after = server.read_counters(), _read_by_system(server)
-        passage = client.post("/tokenize", content=_PASSAGE)["tokens"]
-        passage *= work.prompt_tokens // len(passage) + 1
-        prompted = client.complete(passage[: work.prompt_tokens], 1)
 
     tokens = timings["predicted_n"]
     speeds = (
