@@ -15,6 +15,7 @@ from benchmarks.traces import Step, shape
 from billet.predict.routing import hit_rate, touched_share
 
 SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8)
+ANSWER_TOKENS = 128  # the first tokens on a new subject miss more than later ones
 RUNS = (2, 4, 8)  # longer ones need nearly all of a few experts, and tell nothing about many
 # Hit rates of plain LRU caches: model, top-k, experts, ids held, least and most, source.
 PUBLISHED = (
@@ -75,4 +76,4 @@ def report(steps: list[Step]) -> None:
 
 if __name__ == "__main__":
     recorded = runs.granite_traces("tune") | runs.granite_traces("report")
-    report(list(itertools.chain(*recorded.values())))
+    report([step for steps in recorded.values() for step in steps[: 1 + ANSWER_TOKENS]])

@@ -128,15 +128,17 @@ def test_residency_gives_the_card_more_than_its_share():
 
 def test_misses_load_while_other_experts_are_computed():
     prediction = predict(on_host(held_share=0.0, drive=Rate(GB, Source.MEASURED)))
-    # Two reads of 10 ms; the first expert is computed during the second read.
-    waited_s = c.DRIVE_LATENCY_S + 20 * MS - c.DRIVE_OVERLAP * MS
+    # Two reads of 10 ms, and some in vain; the first expert is computed during the second read.
+    waited_s = c.DRIVE_LATENCY_S + 20 * MS * (1 + c.DRIVE_WASTE) - c.DRIVE_OVERLAP * MS
     assert 1 / prediction.decode_tps == pytest.approx(2 * MS + waited_s)
     assert (prediction.bottleneck, prediction.hit_rate) == ("disk", pytest.approx(0))
 
 
 def test_reads_that_take_the_cpus_time_hide_less():
     terms = on_host(held_share=0.0, drive=Rate(GB, Source.MEASURED), cpu_overlap=0)
-    assert step_s(terms) == pytest.approx(2 * MS + c.DRIVE_LATENCY_S + 20 * MS)
+    assert step_s(terms) == pytest.approx(
+        2 * MS + c.DRIVE_LATENCY_S + 20 * MS * (1 + c.DRIVE_WASTE)
+    )
 
 
 def test_a_paged_prompt_reads_each_expert_once_a_micro_batch():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from billet.bench.trial import Trial, Workload
 from billet.planner.plan import Plan
 from billet.planner.terms import terms_of
+from billet.predict.constants import DRIVE_WASTE
 from billet.predict.predictor import prompt_seconds
 from billet.predict.speeds import drive_of
 
@@ -67,12 +68,13 @@ def summed_up(
     local_share = setting.local_ids / max(1, plan.model.experts)
     token_bytes = local_share * plan.model.experts_used * setting.weights.id_bytes
     missing = 0 if speed.memory_hit_rate is None else 1 - speed.memory_hit_rate
+    read_bytes = missing * token_bytes * (1 + DRIVE_WASTE)
     figures = {
         "decode_tps": figure(speed.decode_tps, lambda run: run.trial.decode_tps),
         "prompt_tps": figure(work.prompt_tokens / prompt_s, lambda run: run.trial.prompt_tps),
         "first_token_s": figure(prompt_s, lambda run: run.trial.first_token_s),
         "hit_rate": figure(speed.hit_rate, lambda run: run.trial.hit_rate),
-        "read_bytes_per_token": figure(missing * token_bytes, lambda run: run.trial.read_bytes),
+        "read_bytes_per_token": figure(read_bytes, lambda run: run.trial.read_bytes),
         "peak_bytes": figure(placement.host.need_bytes, lambda run: run.peak_bytes),
     }
     rate = round(drive_of(setting.node.disk.rate).rate)

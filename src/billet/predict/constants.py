@@ -1,7 +1,7 @@
 """Every constant of the speed model. Times are in seconds and rates in bytes a second.
 
 `FITTED` is what benchmarks/fit_speeds.py prints. CPU_ROW_BYTES and CPU_ARENA_EXPERT_S are each
-from one processor, and the others are assumed.
+from one processor, DRIVE_WASTE is from one model, and the others are assumed.
 """
 
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ CPU_MOST_MULTIPLY = 8  # for each byte that it does read: slow memory holds a ba
 # The drive.
 DRIVE_LATENCY_S = 100e-6  # once in each layer that has a miss
 DRIVE_OVERLAP = 0.8  # of reading and computing, the shorter hides this much of itself in the other
+DRIVE_WASTE = 0.08  # read ahead in vain while decoding, for each byte that is missed
 DRIVE_ROW_BYTES = 32 * 1024  # a table's row takes as long as so many bytes of an expert
 
 # What is not known of a machine.
@@ -67,10 +68,10 @@ class Fitted:
 
 
 FITTED = Fitted(
-    cuda=CardKind(0.906, 3.99e-06, 13.4, 24.3, 56.6),
+    cuda=CardKind(0.906, 3.99e-06, 13.4, 24.3, 56.5),
     cuda_unified=CardKind(0.879, 6.04e-06, 29.1, 47.4, 113),
     metal=CardKind(0.796, 1.33e-05, 1.97, 13.7, 9.82),
-    amd=CardKind(0.879, 7.33e-06, 8.24, 15.7, 23.8),
+    amd=CardKind(0.879, 7.33e-06, 8.24, 15.8, 23.8),
     cpu_reach=0.626,
     split_s=0.000224,
     rpc_tensor_s=1.14e-05,

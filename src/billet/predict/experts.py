@@ -104,7 +104,7 @@ def layer_time(
     beside_s = max(0.0, sum(times) - one_s)  # all but the last expert to land
     on_cpu = times[1] / sum(times) if times[1] else 0
     overlap = c.DRIVE_OVERLAP * (1 - on_cpu * (1 - terms.cpu_overlap))
-    read_s = routed.expert_bytes / drive.rate
+    read_s = routed.expert_bytes * (1 if batch.prompt else 1 + c.DRIVE_WASTE) / drive.rate
     return LayerTime(*times, _waited_s(load, read_s, beside_s, overlap, drive))
 
 
