@@ -2,10 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,6 +22,7 @@ from billet.engine.pace import Pace
 from billet.engine.runs import Speed
 from billet.engine.usage import load_usage, save_usage, usage_path
 from billet.model.shards import read_model
+from billet.tending import tend
 from billet.tending.pressure import Governor, govern
 from billet.tending.slowness import Sample, Slowness
 from tests.support.models import GB, machine, write_model
@@ -84,6 +88,22 @@ def test_a_warm_start_misses_less_and_answers_alike(tiny):
     assert warm_misses < cold_misses
 
 
+def test_counts_that_cannot_be_saved_are_a_warning(tiny):
+    path = tiny("mimo2")
+    usage = usage_path(read_model(path))
+    usage.unlink(missing_ok=True)
+    usage.mkdir(parents=True)
+    try:
+        with billet_server("-m", path, "-c", 256, "--arena", "2MB", "--warm-start") as server:
+            server.complete([5], 2)
+            server.process.send_signal(signal.SIGTERM)
+            events = list(map(json.loads, server.process.stdout))
+            assert "Traceback" not in server.log
+    finally:
+        usage.rmdir()
+    assert "UsageNotSaved" in [event.get("name") for event in events]
+
+
 def test_the_engines_own_test_of_the_model_takes_no_slot_and_no_count(tiny):
     with billet_server("-m", tiny("mimo2"), "-c", 256, "--arena", "2MB") as server:
         assert server.counters.misses > 0
@@ -130,16 +150,11 @@ def test_two_slots_read_an_expert_once_a_step(server):
     assert after.host_pairs - before.host_pairs >= 1.8 * needed
 
 
-def test_the_arena_gives_memory_back_and_takes_it_again(server, granite):
-    """The machine's reading is made up. The server, its memory and its answers are real."""
+@contextmanager
+def governed(server, granite, available):
+    """Yields the warnings' names. The machine's reading is made up, and the server is real."""
     placement = billet.plan(granite, ctx_size=2048, device="none", arena="600MB").placement
-    (llama,) = psutil.Process(server.process.pid).children()
-    expected = server.log_probabilities("Ships pass the light at dusk, and", 8)
-    full, slots = llama.memory_info().rss, server.counters.arena_slots
-    spare, warnings, stop = [100 * MB], [], threading.Event()
-
-    def available():
-        return spare[0] + 190 * MB + full - llama.memory_info().rss
+    warnings, stop = [], threading.Event()
 
     def warn(name, _):
         warnings.append(name)
@@ -151,17 +166,40 @@ def test_the_arena_gives_memory_back_and_takes_it_again(server, granite):
     )
     governor.start()
     try:
+        yield warnings
+    finally:
+        stop.set()
+        governor.join()
+        supervisor.resume()
+
+
+def test_the_arena_gives_memory_back_and_takes_it_again(server, granite):
+    (llama,) = psutil.Process(server.process.pid).children()
+    expected = server.log_probabilities("Ships pass the light at dusk, and", 8)
+    full, slots = llama.memory_info().rss, server.counters.arena_slots
+    spare = [100 * MB]
+
+    def available():
+        return spare[0] + 190 * MB + full - llama.memory_info().rss
+
+    with governed(server, granite, available) as warnings:
         until(lambda: warnings)
         assert llama.memory_info().rss < full - 300 * MB
         assert server.log_probabilities("Ships pass the light at dusk, and", 8) == expected
         spare[0] = 10 * GB
         until(lambda: len(warnings) > 1)
-    finally:
-        stop.set()
-        governor.join()
-        supervisor.resume()
     assert warnings == ["ArenaShrunk", "ArenaGrown"]
     assert server.counters.arena_slots == slots
+
+
+def test_an_arena_at_its_least_says_that_memory_is_still_short(server, granite):
+    available = [0]
+    with governed(server, granite, lambda: available[0]) as warnings:
+        until(lambda: "MemoryShort" in warnings)
+        assert server.complete("Ships pass", 2)["tokens_predicted"] == 2
+        available[0] = 10 * GB
+        until(lambda: "ArenaGrown" in warnings)
+    assert sorted(warnings) == ["ArenaGrown", "ArenaShrunk", "MemoryShort"]
 
 
 def test_the_governor_shrinks_at_once_and_grows_only_after_calm():
@@ -198,6 +236,25 @@ def test_slowness_is_named_once_with_its_cause(tmp_path, others_s, changes, caus
     slowness = Slowness(plan)
     assert cause in slowness.judge(sample(1, tokens // 4))
     assert slowness.judge(sample(2, tokens // 2)) is None
+
+
+def test_a_crawl_of_five_seconds_a_token_is_blamed_on_the_drive(tmp_path, monkeypatch):
+    plan = billet.plan(write_model(tmp_path / "m.gguf", hidden=8192), machine(6 * GB), parallel=1)
+    counters = SimpleNamespace(wait_ns=0, hits=0, misses=0, bytes_read=0)
+    counters.arena_slots = sum(pool.slots for pool in plan.placement.host.pools)
+    server = SimpleNamespace(
+        url="", pace=Pace(), process=psutil.Process(), counters=None, read_counters=lambda: counters
+    )
+    warnings = []
+    monkeypatch.setattr(tend, "time", SimpleNamespace(monotonic=lambda: server.pace.steady.seconds))
+    monkeypatch.setattr(psutil, "cpu_times", lambda: SimpleNamespace(user=0, system=0))
+    with tend.tending(server, plan, None, tmp_path, lambda _, text: warnings.append(text)) as tick:
+        for tokens in range(1, 17):
+            server.pace.steady = Speed(tokens, 5 * tokens)
+            counters.wait_ns, counters.hits = tokens * 4 * 10**9, tokens
+            tick()
+    assert len(warnings) == 1
+    assert "Tokens wait for the drive" in warnings[0]
 
 
 def test_the_pace_counts_each_token_once():

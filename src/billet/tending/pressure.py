@@ -85,7 +85,8 @@ def govern(
                 warn("ArenaGrown", f"Memory is free again, so the arena has grown to {size}.")
             told_slots = counters.arena_slots
         settled = counters.withheld_bytes and now - changed_at >= _SETTLE_SECONDS
-        stuck = bool(settled) and counters.arena_slots == slots
+        at_least = governor.withheld_bytes == planned and available < least
+        stuck = bool(settled) and (at_least or counters.arena_slots == slots)
         if stuck and not told_stuck:
             warn("MemoryShort", "Memory is short, and this arena cannot shrink. Close something.")
         told_stuck = stuck or (told_stuck and bool(counters.withheld_bytes))

@@ -19,7 +19,7 @@ from billet.tending.pressure import Warn, govern, shrunk_bytes
 from billet.tending.slowness import Sample, Slowness
 
 _SAVE_SECONDS = 60
-_STALE_SECONDS = 3  # the pace is counted about once a second while anything decodes
+_MOST_IDLE_SECONDS = 3  # between two readings, for them to count as decode alone
 
 
 @contextmanager
@@ -63,7 +63,7 @@ class _Chores:
 
     def tick(self) -> None:
         speed, steady, now = self._server.pace.speed, self._server.pace.steady, time.monotonic()
-        with suppress(Refusal, psutil.Error):  # a full disk must not end the serving
+        with suppress(Refusal, OSError, psutil.Error):  # a full disk must not end the serving
             if steady != self._sample.speed:
                 self._judge(steady, now)
             if speed != self._written:
@@ -80,8 +80,9 @@ class _Chores:
         if any(map(any, table.uses)):
             try:
                 save_usage(self._plan.model, self._usage, table)
-            except Refusal as refusal:
-                self._warn("UsageNotSaved", f"The next start will be cold. {refusal.message}")
+            except (Refusal, OSError) as error:
+                why = error.message if isinstance(error, Refusal) else error
+                self._warn("UsageNotSaved", f"The next start will be cold. {why}")
                 self._usage = None
 
     def _judge(self, steady: Speed, now: float) -> None:
@@ -93,7 +94,8 @@ class _Chores:
             reading["waited_s"] = counters.wait_ns / 1e9
             reading |= {name: getattr(counters, name) for name in ("hits", "misses", "bytes_read")}
         totals = {}
-        if now - self._read_at < _STALE_SECONDS and started == self._started:  # decode alone
+        idle_s = now - self._read_at - (steady.seconds - self._sample.speed.seconds)
+        if self._reading and idle_s < _MOST_IDLE_SECONDS and started == self._started:
             totals = {
                 name: getattr(self._sample, name) + value - self._reading[name]
                 for name, value in reading.items()
