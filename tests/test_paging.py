@@ -72,6 +72,23 @@ def test_granite_equals_stock(engine, granite):
     assert counters.wasted_bytes < counters.ahead_bytes / 2
 
 
+def test_drafted_tokens_equal_stock_and_share_their_reads(engine, granite):
+    """Granite drafts for itself, so nearly every draft is accepted."""
+    flags = ("-m", granite, "-c", 512, "-np", 1, "-ub", 32, "-t", 2, "-nr")
+    flags += ("-md", granite)
+    with stock_server(engine, *flags, "--spec-type", "draft-simple") as stock:
+        expected = stock.complete("1, 2, 3, 4,", 24)["content"]
+    with billet_server(*flags, "--arena", "500MB") as paged:
+        paged.complete("1, 2, 3, 4,", 1)
+        before = paged.counters
+        answer = paged.complete("1, 2, 3, 4,", 24, cache_prompt=True)
+        after = paged.counters
+    assert answer["content"] == expected
+    assert answer["timings"]["draft_n_accepted"] > 0
+    needed = after.hits + after.misses - before.hits - before.misses
+    assert after.host_pairs - before.host_pairs > 1.3 * needed
+
+
 def test_the_comparison_sees_one_corrupted_expert(engine, tiny):
     """The arena, not the file's mapping, is what is computed from."""
     path = tiny("mimo2")

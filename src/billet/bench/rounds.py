@@ -13,8 +13,8 @@ from billet.bench.results import Results, Run, summed_up
 from billet.bench.trial import WARM_TOKENS, Workload, run_trial
 from billet.engine.runs import run_folder
 from billet.engine.server import Listener, Server, running_stock
-from billet.planner.defaults import MTP
 from billet.planner.plan import Plan
+from billet.planner.request import MTP
 from billet.refusals import BadOption, EngineFailed
 from billet.terminal import say
 from billet.units import format_size

@@ -10,9 +10,9 @@ from billet.engine.build import Engine
 from billet.engine.devices import device_names
 from billet.engine.usage import Usage
 from billet.machine.spec import Api
-from billet.planner.defaults import MTP
 from billet.planner.host import BATCH
 from billet.planner.placement import Placement
+from billet.planner.request import MTP
 from billet.planner.setting import Setting
 from billet.refusals import BadOption
 from billet.storage import replace_json
@@ -182,7 +182,7 @@ def _companion_arguments(placement: Placement) -> list[str]:
         *("--cache-ram", str(placement.host.terms["prompt_cache"] // MIB)),
         *("--ctx-checkpoints", str(request.ctx_checkpoints)),
     ]
-    if spec_type := request.spec_type or (MTP if placement.setting.context.mtp else None):
+    if spec_type := request.drafting or (MTP if placement.setting.context.mtp else None):
         arguments += ["--spec-type", spec_type]
     if request.mmproj:
         arguments += ["--mmproj", str(request.mmproj.paths[0])]

@@ -11,11 +11,10 @@ from billet.model.context import CTX_STEP, Context
 from billet.model.model import Model
 from billet.planner.cards import MARGIN
 from billet.planner.place import Candidate
-from billet.planner.request import Request
+from billet.planner.request import MTP, Request
 from billet.refusals import BadOption, Refusal
 from billet.units import format_size, round_up
 
-MTP = "draft-mtp"
 _SLOTS = 2
 _BASE_CTX = 2048  # what other contexts are priced against
 _WANTED_CTX = 32_768

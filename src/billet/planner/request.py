@@ -6,6 +6,9 @@ from fractions import Fraction
 from billet.model.context import Context
 from billet.model.model import Model
 
+MTP = "draft-mtp"
+_DRAFTERS = {"dflash": "draft-dflash", "eagle3": "draft-eagle3", "gemma4-assistant": MTP}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -33,6 +36,13 @@ class Request:
     fabric: str | None = None
     link_latency: int | None = None  # nanoseconds for a round trip
     local_share: Fraction | None = None
+
+    @property
+    def drafting(self) -> str | None:
+        """--spec-type, or the kind that -md is. The engine would load a plain drafter in vain."""
+        if self.spec_type or not (drafter := self.model_draft):
+            return self.spec_type
+        return MTP if drafter.has_mtp else _DRAFTERS.get(drafter.architecture, "draft-simple")
 
     def pinned_to(self, context: Context) -> "Request":
         """This request with the context, slots and micro-batch no longer open."""

@@ -102,7 +102,7 @@ def _draft(placement: Placement, depth: int) -> Draft | None:
         drafter, first = setting.model, setting.model.layers
     if not drafter or setting.request.spec_type == "none":
         return None
-    is_mtp = drafter.has_mtp and (setting.context.mtp or "mtp" in (setting.request.spec_type or ""))
+    is_mtp = drafter.has_mtp and (setting.context.mtp or "mtp" in (setting.request.drafting or ""))
     blocks = range(drafter.layers, drafter.layers + 1) if is_mtp else range(drafter.layers)
     dense = _dense(drafter, blocks, True, depth, "f16", "f16")
     stacks = drafter.expert_layers
