@@ -1,7 +1,7 @@
 """Eviction policies, replayed on a routing trace.
 
-A policy is told of each layer's uses in turn, and gives a worth to every expert. A miss always
-takes a slot, from the least worthy expert that the layer does not need.
+A policy is told of each layer's uses in turn, and gives a worth to every expert. A miss takes a
+slot from the least worthy expert that the layer does not need.
 """
 
 from collections.abc import Callable, Iterator
@@ -70,9 +70,16 @@ def clairvoyant(steps: list[Step]) -> Iterator[np.ndarray]:
         yield -upcoming
 
 
-def replay(steps: list[Step], slots: int, policy: Policy, *, shared: bool = True) -> np.ndarray:
-    """Each step's hits and misses. Unless `shared`, the layers keep equal parts of the slots."""
-    layers, experts, _ = shape(steps)
+def replay(
+    steps: list[Step], slots: int, policy: Policy, *, shared: bool = True, admits_all: bool = True
+) -> np.ndarray:
+    """Each step's hits and misses. Unless `shared`, the layers keep equal parts of the slots.
+
+    Unless it `admits_all`, top-k slots are set aside to read into, and a miss stays
+    only if it is worth more than what it would evict.
+    """
+    layers, experts, top_k = shape(steps)
+    slots -= 0 if admits_all else top_k
     held, counts = np.zeros(layers * experts, bool), np.zeros((len(steps), 2), int)
     for (step, layer, keys, _), worth in zip(_uses(steps), policy(steps), strict=True):
         hits = held[keys].sum()
@@ -81,7 +88,8 @@ def replay(steps: list[Step], slots: int, policy: Policy, *, shared: bool = True
         held[keys] = True
         if (over := held[pool].sum() - (slots if shared else slots // layers)) > 0:
             candidates = np.where(held, worth, np.inf)
-            candidates[keys] = 1e30  # a batch may need more than there are slots
+            if admits_all:
+                candidates[keys] = 1e30  # a batch may need more than there are slots
             held[pool][np.argpartition(candidates[pool], over)[:over]] = False
     return counts
 

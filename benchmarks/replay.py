@@ -18,6 +18,7 @@ _REPLAYS = {
     "decayed, equal layers": partial(policies.replay, policy=policies.decayed, shared=False),
     "decayed": partial(policies.replay, policy=policies.decayed),
     "billet": partial(policies.replay, policy=policies.next_use),
+    "billet, with admission": partial(policies.replay, policy=policies.next_use, admits_all=False),
     "optimum": partial(policies.replay, policy=policies.clairvoyant),
 }
 
