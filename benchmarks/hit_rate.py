@@ -48,19 +48,32 @@ def fit(curve: Callable[..., float], shares: dict, constants: int) -> tuple[floa
     return min(itertools.product(grid, repeat=constants), key=error)
 
 
-def report(steps: list[Step]) -> None:
+def answers(group: str) -> list[Step]:
+    recorded = runs.granite_traces(group).values()
+    return [step for steps in recorded for step in steps[: 1 + ANSWER_TOKENS]]
+
+
+def replayed(steps: list[Step]) -> dict[float, float]:
+    """The hit rate for each share held."""
+    layers, experts, _ = shape(steps)
+    return {
+        share: policies.decode_hit_rate(
+            steps, policies.replay(steps, round(share * layers * experts), policies.next_use)
+        )
+        for share in SHARES
+    }
+
+
+def report(steps: list[Step], left_out: list[Step]) -> None:
     layers, experts, top_k = shape(steps)
     used, decoded = top_k / experts, np.array([tokens == 1 for tokens, _ in steps])
     print(f"{decoded.sum()} decoded tokens, {layers} layers, top {top_k} of {experts}")
 
-    hits = {}
-    for share in SHARES:
-        counts = policies.replay(steps, round(share * layers * experts), policies.next_use)
-        hits[share] = policies.decode_hit_rate(steps, counts)
+    hits, others = replayed(steps), replayed(left_out)
     fitted = fit(lambda share, *values: hit_rate(share, used, *values), hits, 2)
-    print(f"\nLOCALITY, SKEW = {fitted}\nheld   replay  curve")
+    print(f"\nLOCALITY, SKEW = {fitted}\nheld   replay  curve  other texts")
     for share, hit in hits.items():
-        print(f"{share:.3f}  {hit:.3f}   {hit_rate(share, used, *fitted):.3f}")
+        print(f"{share:.3f}  {hit:.3f}   {hit_rate(share, used, *fitted):.3f}  {others[share]:.3f}")
 
     print("\nPublished, for LRU")
     for name, k, ids, held, least, most, source in PUBLISHED:
@@ -75,5 +88,4 @@ def report(steps: list[Step]) -> None:
 
 
 if __name__ == "__main__":
-    recorded = runs.granite_traces("tune") | runs.granite_traces("report")
-    report([step for steps in recorded.values() for step in steps[: 1 + ANSWER_TOKENS]])
+    report(answers("tune"), answers("report"))

@@ -43,6 +43,14 @@ def written(table, tmp_path):
     return read_model(sparse_gguf.write(table, tmp_path / "model.gguf"))
 
 
+def test_a_prompt_that_waits_for_the_drive_gets_a_larger_micro_batch(minimax):
+    def ubatch(host):
+        machine = box(host, 0, host_rate=400, disk_rate=1)
+        return billet.plan(minimax, machine, ctx_size=8192).context.ubatch
+
+    assert ubatch(400) == 512 < ubatch(120)
+
+
 def test_terms_follow_from_the_shapes(minimax):
     terms = terms_of(billet.plan(minimax, box(400, 0), depth=1000, **FIXED).placement)
     dense, (routed,) = terms.host.dense, terms.host.routed

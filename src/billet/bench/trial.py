@@ -52,7 +52,7 @@ def run_trial(server: Server, work: Workload, number: int) -> Trial:
         client.answer(_REQUESTS[(number - 1) % len(_REQUESTS)], WARM_TOKENS)
         passage = client.post("/tokenize", content=_PASSAGE)["tokens"]
         passage *= work.prompt_tokens // len(passage) + 1
-        prompted = client.complete(passage[: work.prompt_tokens], 1)  # which also fills the arena
+        prompted = client.complete(passage[: work.prompt_tokens], 1)  # which also warms the arena
         prompt = client.templated(_REQUESTS[number % len(_REQUESTS)])
         client.complete(prompt, 1)  # now cached, so that what follows is decode alone
         before, read_before = server.read_counters(), _read_by_system(server)

@@ -24,7 +24,7 @@ from billet.refusals import BadOption
 @click.option(
     "--rounds", type=click.IntRange(1, 100), default=3, help="Of each server. [default: 3]"
 )
-@click.option("--tokens", type=click.IntRange(8), default=64, help="To decode. [default: 64]")
+@click.option("--tokens", type=click.IntRange(8), default=128, help="To decode. [default: 128]")
 @click.option("--prompt", type=click.IntRange(8), default=512, help="Its tokens. [default: 512]")
 @click.option("--stock/--no-stock", default=True, help="Time stock llama-server too. [default: on]")
 @click.option("--markdown", is_flag=True, help="Print Markdown, to paste into a report.")

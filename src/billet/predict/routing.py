@@ -4,8 +4,8 @@ The constants are what benchmarks/hit_rate.py fits to the routing of one model, 
 1B-A400M, over answers of 128 tokens.
 """
 
-LOCALITY, SKEW = 0.53, 0.67
-RUN_EXPONENT = 0.7
+LOCALITY, SKEW = 0.52, 0.67
+RUN_EXPONENT = 0.71
 
 
 def hit_rate(held: float, used: float, locality: float = LOCALITY, skew: float = SKEW) -> float:
