@@ -68,10 +68,10 @@ class Fitted:
 
 
 FITTED = Fitted(
-    cuda=CardKind(0.906, 3.99e-06, 13.4, 24.3, 56.5),
+    cuda=CardKind(0.906, 3.99e-06, 13.4, 24.4, 56.5),
     cuda_unified=CardKind(0.879, 6.04e-06, 29.1, 47.4, 113),
     metal=CardKind(0.796, 1.33e-05, 1.97, 13.7, 9.82),
-    amd=CardKind(0.879, 7.33e-06, 8.24, 15.8, 23.8),
+    amd=CardKind(0.879, 7.33e-06, 8.24, 15.9, 23.7),
     cpu_reach=0.626,
     split_s=0.000224,
     rpc_tensor_s=1.14e-05,
