@@ -5,10 +5,12 @@ python -m benchmarks.paging prompt     # 2,048 tokens with 6 GB left, against al
 python -m benchmarks.paging slots      # two busy slots against one, with 6 GB left
 python -m benchmarks.paging start      # the time to be ready, and a warm start against a cold one
 python -m benchmarks.paging overhead   # an arena that holds everything, against stock
+python -m benchmarks.paging fits       # with room for everything and so no arena, against stock
 """
 
 import argparse
 import os
+import statistics
 import sysconfig
 import tempfile
 import time
@@ -172,8 +174,24 @@ def overhead(rounds: int) -> None:
     runs.print_ratio(medians, "decode", "billet", "stock")
 
 
+def fits(rounds: int) -> None:
+    """Both servers map the same pages, so they can stay up and take turns faster than drift."""
+
+    def seconds(server: Served) -> float:
+        return server.complete("Once", 9, cache_prompt=True)["timings"]["predicted_ms"]
+
+    with in_ram() as stock, billet_server("-m", runs.wide_granite(), *_FLAGS) as ours:
+        assert not ours.counters_path, "There is too little free memory."
+        ratios = []
+        for _ in range(1 + 3 * rounds):
+            first, second, third, fourth = map(seconds, (stock, ours, ours, stock))
+            ratios.append((first + fourth) / (second + third))
+    low, middle, high = statistics.quantiles(ratios[1:])  # the first warms up
+    print(f"decode, billet / stock: {middle:.3f}, with quartiles of {low:.3f} and {high:.3f}")
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (decode, prompt, slots, start, overhead)}
+    cases = {case.__name__: case for case in (decode, prompt, slots, start, overhead, fits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--rounds", type=int, default=4, help="each takes the next of four texts")
