@@ -19,6 +19,11 @@ def measured_server(path, *flags):
     return billet_server("-m", path, *flags)
 
 
+def with_error(server, number: int, tokens: int) -> runs.Figures:
+    figures = runs.timed(server, number, warm=8, decode=tokens)
+    return figures | {"error": figures["predicted decode"] / figures["decode"] - 1}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -32,10 +37,9 @@ def main() -> None:
             f"{name} in {room}": partial(measured_server, path, *flags, "--host-room", room)
             for room in _ROOMS[name]
         }
-        measure = partial(runs.timed, warm=8, decode=tokens)
-        medians = runs.alternate(setups, measure, options.rounds)
+        medians = runs.alternate(setups, partial(with_error, tokens=tokens), options.rounds)
         for setup, figures in medians.items():
-            print(f"error, {setup}: {figures['predicted decode'] / figures['decode'] - 1:+.0%}")
+            print(f"error, {setup}: {figures['error']:+.0%}")
 
 
 if __name__ == "__main__":
