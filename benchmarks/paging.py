@@ -88,9 +88,15 @@ def prompt(rounds: int) -> None:
     def measure(server: Served, _: int) -> runs.Figures:
         return {"prompt": runs.prompt_rate(server, 2048)}
 
-    setups = {"billet": partial(paged, "-c", 2304), "in RAM": partial(in_ram, "-c", 2304)}
+    sizes = 512, 2048
+    setups = {
+        f"{name} at {size}": partial(begin, "-c", 2304, "-ub", size)
+        for size in sizes
+        for name, begin in (("billet", paged), ("in RAM", in_ram))
+    }
     medians = runs.alternate(setups, measure, rounds)
-    runs.print_ratio(medians, "prompt", "billet", "in RAM")
+    for size in sizes:
+        runs.print_ratio(medians, "prompt", f"billet at {size}", f"in RAM at {size}")
 
 
 def slots(rounds: int) -> None:
