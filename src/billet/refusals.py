@@ -137,6 +137,26 @@ class CardUnusable(Refusal, status=34):
     """The plan uses a card that the engine cannot drive."""
 
 
+class UnknownDevice(Refusal, status=35):
+    """`-dev` names a card that the engine does not have."""
+
+
+class ToolkitMissing(Refusal, status=36):
+    """The toolkit for `--gpu-api` is not installed."""
+
+
+class ToolkitTooOld(Refusal, status=37):
+    """The Vulkan headers are too old to build the engine."""
+
+
+class DriverTooOld(Refusal, status=38):
+    """The NVIDIA driver is older than the CUDA toolkit."""
+
+
+class CardOutOfMemory(Refusal, status=39):
+    """A card ran out of memory while the model was loading."""
+
+
 # Plans on one node
 
 

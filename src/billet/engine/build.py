@@ -20,7 +20,8 @@ from filelock import FileLock, Timeout
 from billet.engine import cmake
 from billet.engine.folders import hold, publish
 from billet.engine.source import COMMIT, source_dir
-from billet.engine.toolkits import Toolkits, find_toolkits, require_compiler
+from billet.engine.toolkits.choice import choose_toolkit
+from billet.engine.toolkits.toolkit import Toolkit, require_compiler
 from billet.machine.spec import Api, Card
 from billet.refusals import EngineNotBuilt
 from billet.storage import cache_dir, require_space, writing_to
@@ -72,27 +73,27 @@ class Engine:
         return cache_dir() / "build" / self.folder.name
 
 
-def describe_engine(cards: Sequence[Card]) -> Engine:
+def describe_engine(cards: Sequence[Card], gpu_api: str | None = None) -> Engine:
     """The engine for a machine with `cards`, whether or not it has been built."""
-    return _engine(find_toolkits(cards))
+    return _engine(choose_toolkit(cards, gpu_api, _is_built)[0])
 
 
-def built_engine(cards: Sequence[Card]) -> Engine:
+def built_engine(cards: Sequence[Card], gpu_api: str | None = None) -> Engine:
     """The engine for a machine with `cards`, which must have been built."""
-    engine = describe_engine(cards)
+    engine = describe_engine(cards, gpu_api)
     if not hold(engine.folder):
-        raise EngineNotBuilt(
-            f"There is no engine in {engine.folder}.", "Run `billet engine build`."
-        )
+        flag = f" --gpu-api {gpu_api}" if gpu_api else ""
+        remedy = f"Run `billet engine build{flag}`."
+        raise EngineNotBuilt(f"There is no engine in {engine.folder}.", remedy)
     return engine
 
 
-def ensure_engine(cards: Sequence[Card]) -> Engine:
+def ensure_engine(cards: Sequence[Card], gpu_api: str | None = None) -> Engine:
     """The engine for a machine with `cards`, built first if need be, and held from then on."""
-    toolkits = find_toolkits(cards)
-    for advice in toolkits.advice:
-        warn(advice)
-    engine = _engine(toolkits)
+    toolkit, advice = choose_toolkit(cards, gpu_api, _is_built)
+    for line in advice:
+        warn(line)
+    engine = _engine(toolkit)
     if hold(engine.folder) and hold(engine.native):
         return engine
     require_compiler()
@@ -105,7 +106,7 @@ def ensure_engine(cards: Sequence[Card]) -> Engine:
             lock.acquire()
         try:
             while not hold(engine.folder):
-                _build_engine(engine, (*_OPTIONS, *toolkits.options))
+                _build_engine(engine, toolkit)
             while not hold(engine.native):
                 _build_native(engine)
         finally:
@@ -113,19 +114,24 @@ def ensure_engine(cards: Sequence[Card]) -> Engine:
     return engine
 
 
-def _engine(toolkits: Toolkits) -> Engine:
-    inputs = (*_OPTIONS, *toolkits.options, *toolkits.releases, _processor())
-    name = "-".join([COMMIT, *(toolkits.apis or ["cpu"]), _digest(map(os.fsencode, inputs))])
-    return Engine(cache_dir() / "engines" / name, toolkits.apis)
+def _engine(toolkit: Toolkit) -> Engine:
+    inputs = (*_OPTIONS, *toolkit.options, *filter(None, [toolkit.release]), _processor())
+    name = "-".join([COMMIT, toolkit.api or "cpu", _digest(map(os.fsencode, inputs))])
+    return Engine(cache_dir() / "engines" / name, (toolkit.api,) if toolkit.api else ())
 
 
-def _build_engine(engine: Engine, options: Sequence[str]) -> None:
+def _is_built(toolkit: Toolkit) -> bool:
+    return _engine(toolkit).folder.is_dir()
+
+
+def _build_engine(engine: Engine, toolkit: Toolkit) -> None:
     source, work = source_dir(), engine.work
     require_space(
         work, _GPU_SPACE_BYTES if engine.apis else _CPU_SPACE_BYTES, "Building the engine"
     )
     log = Path(f"{work}.log")
     say(f"Building the engine, once for this machine. It takes minutes; the log is {log}")
+    options = *_OPTIONS, *toolkit.options, *toolkit.prepare(work)
     cmake.build("Building llama.cpp", source, work, options, _PROGRAMS, log)
     publish(work / "bin", engine.folder)
     shutil.rmtree(work)

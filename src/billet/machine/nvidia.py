@@ -34,6 +34,19 @@ def probe_nvidia(pool_bytes: int) -> list[Card]:
         _optional(nvml, nvml.nvmlShutdown)
 
 
+def driver_cuda_release() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None if no driver answers."""
+    import pynvml as nvml
+
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return None
+    version = _optional(nvml, nvml.nvmlSystemGetCudaDriverVersion)
+    _optional(nvml, nvml.nvmlShutdown)
+    return (version // 1000, version % 1000 // 10) if version else None
+
+
 def _failed(what: str, cause: object) -> ProbeFailed:
     return ProbeFailed(
         f"Cannot read {what}: {cause}.",

@@ -39,6 +39,14 @@ class Api(StrEnum):
     RPC = "rpc"
 
 
+class Way(StrEnum):
+    """How a card computes experts that are placed by id."""
+
+    HELD = "held"  # from its own memory
+    STREAMED = "streamed"  # copied from the arena for one batch
+    IN_PLACE = "in place"  # from the arena itself
+
+
 @dataclass(frozen=True)
 class Host:
     available_bytes: int  # the reading; on a unified machine, the whole pool's
@@ -57,6 +65,9 @@ class Card:
     api: Api = Api.CUDA
     rpc: str | None = None  # HOST:PORT of the ggml-rpc-server that the card is behind
     compute: tuple[int, int] | None = None  # CUDA compute capability
+    pci: str | None = None  # its address, as in 0000:01:00.0
+    device: str | None = None  # the engine's name for it, once the engine has been asked
+    failed_ways: frozenset[Way] = frozenset()  # in the check at start
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ if(APPLE)
     set(CMAKE_BUILD_RPATH "@loader_path/..")
 else()
     set(CMAKE_BUILD_RPATH "$ORIGIN/..")
-    add_link_options(LINKER:--no-undefined)
+    # The engine may need a driver that the machine which builds it lacks.
+    add_link_options(LINKER:--no-undefined LINKER:--allow-shlib-undefined)
 endif()
 
 # What needs no ggml.
@@ -41,3 +42,6 @@ target_link_libraries(billet PRIVATE billet-core)
 
 add_executable(billet-measure measure.cpp)
 target_link_libraries(billet-measure PRIVATE billet-core)
+
+add_executable(billet-devices devices.cpp)
+target_link_libraries(billet-devices PRIVATE billet-core)
