@@ -1,10 +1,12 @@
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from billet.engine.build import ensure_engine
 from billet.hub.pull import pull
+from billet.refusals import ToolkitMissing, ToolkitTooOld
 from tests.support.tables import load_table
 from tests.support.tiny import engine_models, rewrite
 from tools import sparse_gguf
@@ -15,7 +17,20 @@ os.environ["BILLET_WARM_START"] = "off"  # or one test would leave its counts to
 @pytest.fixture(scope="session")
 def engine():
     """The real engine for the CPU, from the user's cache."""
-    return ensure_engine([])
+    return ensure_engine([], "none")
+
+
+@pytest.fixture(scope="session")
+def vulkan_engine():
+    """The real Vulkan engine. With GGML_VK_VISIBLE_DEVICES=0 its one card is Mesa's lavapipe."""
+    drivers = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if not drivers:
+        pytest.skip("lavapipe is not installed (mesa-vulkan-drivers)")
+    os.environ["VK_ICD_FILENAMES"] = ":".join(map(str, drivers))  # a real card would be device 0
+    try:
+        return ensure_engine([], "vulkan")
+    except (ToolkitMissing, ToolkitTooOld) as lack:
+        pytest.skip(str(lack))
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,23 @@
 """`billet.plan`: read a model and a machine, and hand them to the planner."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from billet.machine.devices import Device, with_probed_devices, with_stated_devices
 from billet.machine.files import load_machine
 from billet.machine.probe import probe_machine
 from billet.machine.rates import load_rates, with_rates
-from billet.machine.spec import Machine
+from billet.machine.spec import Api, Card, Machine
 from billet.model.model import Model
 from billet.model.shards import read_model
 from billet.options import Options, make_request
+from billet.planner.chosen_cards import with_chosen_cards
 from billet.planner.plan import Plan, make_plan
+from billet.planner.request import Request
+from billet.storage import cache_dir
 
 MachineSource = Machine | str | os.PathLike[str] | None
 
@@ -28,13 +34,45 @@ def plan(
     """
     request = make_request(**options)
     model = model if isinstance(model, Model) else read_model(model)
-    return make_plan(model, resolve_machine(machine, model.paths[0], request.threads), request)
+    found = resolve_machine(machine, model.paths[0], request)
+    return make_plan(model, *with_chosen_cards(found, request))
 
 
 def resolve_machine(
-    machine: MachineSource, model_path: Path, threads: int | None = None
+    machine: MachineSource,
+    model_path: Path,
+    request: Request,
+    devices: Sequence[Device] | None = None,
 ) -> Machine:
-    """This machine comes with the drive under `model_path`, and with its measured rates."""
-    if machine is None:
-        return with_rates(probe_machine(model_path=model_path), load_rates(), model_path, threads)
-    return machine if isinstance(machine, Machine) else load_machine(machine)
+    """This machine comes with the drive under `model_path`, and with its measured rates.
+
+    The first node's cards are matched with the engine's `devices`, where those are known.
+    """
+    if stated := stated_machine(machine):
+        if devices is None:
+            return stated
+        first, *others = stated.nodes
+        return replace(stated, nodes=(with_stated_devices(first, devices), *others))
+    probed = probe_machine(model_path=model_path)
+    (node,) = probed.nodes
+    if devices is None:
+        devices = _built_devices(node.cards, request)
+    if devices is not None:
+        node = with_probed_devices(node, devices)
+    elif request.gpu_api not in (None, Api.VULKAN):
+        node = replace(node, cards=tuple(c for c in node.cards if c.api == request.gpu_api))
+    return with_rates(replace(probed, nodes=(node,)), load_rates(), model_path, request.threads)
+
+
+def stated_machine(machine: MachineSource) -> Machine | None:
+    return machine if machine is None or isinstance(machine, Machine) else load_machine(machine)
+
+
+def _built_devices(cards: Sequence[Card], request: Request) -> Sequence[Device] | None:
+    """Only Vulkan and HIP see other cards than the probes do, and a plan never builds an engine."""
+    built = (any(cache_dir().glob(f"engines/*-{api}-*")) for api in (Api.VULKAN, Api.HIP))
+    if request.no_cards or not any(built):
+        return None
+    from billet.engine.devices import built_devices
+
+    return built_devices(cards, request.gpu_api)

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, TypedDict
 
-from billet.machine.spec import FABRICS
+from billet.machine.spec import FABRICS, GPU_APIS
 from billet.model.context import CACHE_TYPES
 from billet.model.model import MAX_LAYERS, Model
 from billet.model.shards import read_model
@@ -44,7 +44,8 @@ class Options(TypedDict, total=False):
     no_repack: bool | None
     n_cpu_moe: _Count
     cpu_moe: bool | None
-    device: str | None
+    gpu_api: str | None
+    device: str | list[str] | tuple[str, ...] | None
     card_budget: _Size | list[int | str] | tuple[int | str, ...]
     host_room: _Size
     arena: _Size
@@ -76,7 +77,9 @@ def make_request(**options: Any) -> Request:
         values["n_cpu_moe"] = MAX_LAYERS
     if values.get("spec_type") == "none":
         values.pop("model_draft", None)
-    values["no_cards"] = values.pop("device", None) == "none"
+    devices = values.pop("device", ())
+    values["no_cards"] = devices == ("none",)
+    values["devices"] = () if values["no_cards"] else devices
     return Request(**values)
 
 
@@ -106,9 +109,20 @@ def _budgets(value: Any) -> tuple[int, ...]:
     if isinstance(value, list | tuple):
         return tuple(map(_size, value))
     parts = str(value).split(",")
-    if len(parts) > 1 and any(part.strip().isdecimal() for part in parts):
+    if len(parts) > 1 and any(part.strip().isdecimal() and part.strip() != "0" for part in parts):
         raise ValueError(f"{value!r} may be one size or several; write 1.5GB, or 20GB,10GB")
     return tuple(map(_size, parts))
+
+
+def _devices(value: Any) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = tuple(str(part).strip() for part in parts)
+    distinct = {name.lower() for name in names}
+    if not names or "" in distinct or len(distinct) < len(names):
+        raise ValueError(f"{value!r} is not a list of different names, such as CUDA0,CUDA1")
+    if "none" in distinct and len(names) > 1:
+        raise ValueError(f"{value!r} has both none and a name")
+    return ("none",) if "none" in distinct else names
 
 
 def _choice(value: Any, choices: Collection[str]) -> str:
@@ -167,7 +181,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "no_repack": _switch,
     "n_cpu_moe": partial(_count, least=0, most=MAX_LAYERS),
     "cpu_moe": _switch,
-    "device": partial(_choice, choices=("none",)),
+    "gpu_api": partial(_choice, choices=GPU_APIS),
+    "device": _devices,
     "card_budget": _budgets,
     "host_room": _size,
     "arena": _size,

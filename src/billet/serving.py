@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from billet.api import MachineSource, resolve_machine
-from billet.engine.build import Engine, ensure_engine
-from billet.engine.devices import api_for
+from billet.api import MachineSource, resolve_machine, stated_machine
+from billet.engine.build import Engine, describe_engine, ensure_engine
+from billet.engine.devices import device_names, list_devices
 from billet.engine.launch import check_extra_flags
+from billet.engine.needs import engine_needs
 from billet.engine.runs import announced, run_folder
 from billet.engine.server import Listener, Server, running
 from billet.engine.sizing import checked_plan
@@ -19,11 +20,13 @@ from billet.joining.members import check_running
 from billet.joining.planning import check_request, joined_plan, start_caches
 from billet.joining.targets import Target
 from billet.joining.watch import watching
-from billet.machine.probe import available_bytes, probe_cards, usable_threads
+from billet.machine.devices import Device
+from billet.machine.probe import available_bytes, usable_threads
 from billet.machine.spec import Machine
 from billet.measuring import measure_once
 from billet.model.layouts import unsupported_layout
 from billet.model.model import Model
+from billet.planner.chosen_cards import with_chosen_cards
 from billet.planner.plan import Plan, make_plan, roomless_placement
 from billet.planner.request import Request
 from billet.refusals import BadOption, NodeLost, Refusal
@@ -80,9 +83,13 @@ def serve(job: Job, events: Events) -> None:
 def prepare(job: Job) -> tuple[Engine, Job]:
     """Build the engine, fetch the model and measure the machine, unless the job is refused."""
     _refuse_early(job)
-    listed = resolve_machine(job.machine, job.model.paths[0])
-    job = replace(job, targets=with_listed_memory(job.targets, listed))
-    engine = ensure_engine(probe_cards())
+    if stated := stated_machine(job.machine):
+        job = replace(job, targets=with_listed_memory(job.targets, stated))
+    needs = engine_needs(job.request, stated)
+    if not (engine := describe_engine(*needs)).native.is_dir():
+        _refuse_before_build(job, engine)
+    engine = ensure_engine(*needs)
+    _refuse_before_download(job, engine)
     job = replace(job, model=job.fetch())
     if job.machine is None:
         measure_once(engine, job.model, job.request)
@@ -94,11 +101,12 @@ def loaded(
     engine: Engine, job: Job, folder: Path, planned: Callable[[Plan], None], *, quiet: bool = False
 ) -> Iterator[Loaded]:
     """Join the nodes, plan, and have the server ready for as long as the block lasts."""
+    local, request = _local_machine(job, list_devices(engine).devices)
+    job, counters = replace(job, request=request), folder / "counters"
 
     def make(machine: Machine) -> Plan:
         return _plan_to_load(engine, job, machine, folder)
 
-    local, counters = _local_machine(job, engine), folder / "counters"
     with joined_plan(engine, job.targets, local, make, fixed=job.room_is_stated) as (plan, used):
         planned(plan)
         job.listener.check()
@@ -148,7 +156,7 @@ def check_flags(request: Request, extra: Sequence[str]) -> None:
 
 
 def _refuse_early(job: Job) -> None:
-    """Whatever can be refused before a download or a build."""
+    """Whatever can be refused without a look at the machine."""
     check_request(job.request, job.targets)
     check_flags(job.request, job.extra)
     job.model.check_language_model()
@@ -156,28 +164,43 @@ def _refuse_early(job: Job) -> None:
         if refusal := unsupported_layout(model):
             raise refusal
     job.listener.check()
-    machine = _local_machine(job)
-    check_running(job.targets, () if job.request.no_cards else machine.nodes[0].cards)
+
+
+def _refuse_before_build(job: Job, engine: Engine) -> None:
+    """Which card is which is known only after a build for a GPU."""
+    if not engine.apis:
+        _refuse_before_download(job, engine)
+    elif not job.request.devices and len(job.request.card_budget or ()) < 2:
+        request = replace(job.request, gpu_api=engine.apis[0].value)
+        _check_plan(job, *_local_machine(replace(job, request=request), None))
+
+
+def _refuse_before_download(job: Job, engine: Engine) -> None:
+    machine, request = _local_machine(job, list_devices(engine).devices)
+    _check_plan(job, machine, request)
+    device_names(engine, () if request.no_cards else machine.nodes[0].cards)
+
+
+def _check_plan(job: Job, machine: Machine, request: Request) -> None:
+    check_running(job.targets, () if request.no_cards else machine.nodes[0].cards)
     if job.targets:
         return  # what fits depends on their memory
     try:
-        make_plan(job.model, machine, job.request)
+        make_plan(job.model, machine, request)
     except Refusal:
-        setting = roomless_placement(job.model, machine, job.request).setting
+        setting = roomless_placement(job.model, machine, request).setting
         if setting.cache.exact and setting.scratch.exact:
             raise  # otherwise the engine's sizes may yet let it through
 
 
-def _local_machine(job: Job, engine: Engine | None = None) -> Machine:
-    """Node 0, without the probed cards that the engine has no toolkit for."""
-    machine = resolve_machine(job.machine, job.model.paths[0], job.request.threads)
+def _local_machine(job: Job, devices: Sequence[Device] | None) -> tuple[Machine, Request]:
+    """Node 0 with the cards that the job uses, and the request for those."""
+    machine = resolve_machine(job.machine, job.model.paths[0], job.request, devices)
     nodes = [
         replace(node, host=replace(node.host, threads=min(node.host.threads, usable_threads())))
         for node in machine.nodes[:1]
     ]
-    if engine and job.machine is None:
-        nodes[0] = replace(nodes[0], cards=tuple(c for c in nodes[0].cards if api_for(engine, c)))
-    return replace(machine, nodes=tuple(nodes))
+    return with_chosen_cards(replace(machine, nodes=tuple(nodes)), job.request)
 
 
 def _plan_to_load(engine: Engine, job: Job, machine: Machine, folder: Path) -> Plan:

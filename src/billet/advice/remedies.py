@@ -10,9 +10,11 @@ from billet.refusals import (
     BadOption,
     CardBudgetFloor,
     ClusterTooLarge,
+    HostRoomFloor,
     NoNode,
     QuantNotFound,
     Refusal,
+    UnknownDevice,
 )
 from billet.units import MB, size_argument
 
@@ -28,7 +30,11 @@ _LAST_RESORTS: tuple[Changes, ...] = (
     {"device": "none", "no_mmproj": True, "ubatch_size": 128, "ctx_checkpoints": 0},
 )
 _LEAST_CTX = 2048
-_OF_PLANS = range(NoNode.status, ClusterTooLarge.status + 1)
+_OF_PLANS = (
+    NoNode.status,
+    UnknownDevice.status,
+    *range(HostRoomFloor.status, ClusterTooLarge.status + 1),
+)
 
 
 def working_changes(options: Mapping[str, Any], refusal: Refusal, attempt: Attempt) -> Changes:

@@ -12,6 +12,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from billet.documents import SCHEMA
+from billet.machine.spec import GPU_APIS
 from billet.refusals import Refusal
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ _MODEL_OPTIONS = (
     ("-mm --mmproj", "PATH", "A multimodal projector. [default: the repository's, with --hf]"),
     ("-md --model-draft", "PATH", "A draft model."),
 )
+_GPU_API_OPTION = (
+    "--gpu-api",
+    "|".join(GPU_APIS),
+    "The engine to build and use. [default: the card's own toolkit, else vulkan]",
+)
 _PLAN_OPTIONS = (
     (
         "--machine",
@@ -40,7 +46,7 @@ _PLAN_OPTIONS = (
     (
         "--card-budget",
         "SIZE[,SIZE]",
-        "The most that each card may hold. [default: its free memory]",
+        "The most that each card may hold; 0 leaves it out. [default: its free memory]",
     ),
     ("--arena", "SIZE", "Host memory for paged experts. [default: all that is left]"),
     ("--no-paging", None, "Refuse rather than read experts from the drive."),
@@ -63,7 +69,12 @@ _PLAN_OPTIONS = (
     ("-nr --no-repack", None, "Do not repack weights for the CPU."),
     ("-ncmoe --n-cpu-moe", "N", "Pin the experts of the first N layers off the card."),
     ("-cmoe --cpu-moe", None, "Pin all experts off the card."),
-    ("-dev --device", "none", "Use no card."),
+    (
+        "-dev --device",
+        "NAME[,NAME]",
+        "The cards to use, such as CUDA0 or Vulkan1, or none. `billet machine` names them.",
+    ),
+    _GPU_API_OPTION,
 )
 
 
@@ -94,6 +105,15 @@ def plan_options(command: Command) -> Command:
     return _with_options(command, _PLAN_OPTIONS)
 
 
+def gpu_api_option(command: Command) -> Command:
+    return _with_options(command, [_GPU_API_OPTION])
+
+
+def machine_option(command: Command) -> Command:
+    text = "Take the engine that `billet serve` would with this machine's cards."
+    return _with_options(command, [("--machine", "PRESET|FILE", text)])
+
+
 def _with_options(command: Command, options: Sequence[tuple[str, str | None, str]]) -> Command:
     for flags, value, text in reversed(options):
         command = click.option(
@@ -120,6 +140,7 @@ def _complete_machine(_context: object, _parameter: object, start: str) -> list[
 _COMPLETIONS: dict[str | None, Callable[..., list[CompletionItem]]] = {
     "PATH": complete_path,
     "PRESET|FILE": _complete_machine,
+    _GPU_API_OPTION[1]: click.Choice(GPU_APIS).shell_complete,
 }
 
 

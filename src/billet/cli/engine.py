@@ -1,6 +1,6 @@
 import click
 
-from billet.cli.common import emit, json_option, reporting
+from billet.cli.common import emit, gpu_api_option, json_option, machine_option, reporting
 from billet.documents import SCHEMA
 from billet.refusals import BadOption
 from billet.units import format_size
@@ -12,17 +12,21 @@ def engine() -> None:
 
 
 @engine.command()
+@gpu_api_option
+@machine_option
 @json_option
-def build(as_json: bool) -> None:
+def build(gpu_api: str | None, machine: str | None, as_json: bool) -> None:
     """Build the engine and billet's backend, unless they are built."""
-    _print_folder(as_json, building=True)
+    _print_folder(gpu_api, machine, as_json, building=True)
 
 
 @engine.command()
+@gpu_api_option
+@machine_option
 @json_option
-def path(as_json: bool) -> None:
+def path(gpu_api: str | None, machine: str | None, as_json: bool) -> None:
     """Print the folder with llama-server and ggml-rpc-server."""
-    _print_folder(as_json, building=False)
+    _print_folder(gpu_api, machine, as_json, building=False)
 
 
 @engine.command("list")
@@ -83,12 +87,18 @@ def remove(names: tuple[str, ...], stale: bool, as_json: bool) -> None:
             click.echo(f"Removed {printable(entry.name)} ({format_size(entry.nbytes)})")
 
 
-def _print_folder(as_json: bool, *, building: bool) -> None:
+def _print_folder(
+    gpu_api: str | None, machine: str | None, as_json: bool, *, building: bool
+) -> None:
     with reporting(as_json):
         from billet.engine.build import built_engine, ensure_engine
-        from billet.machine.probe import probe_cards
+        from billet.engine.needs import engine_needs
+        from billet.machine.files import load_machine
+        from billet.options import make_request
 
-        found = (ensure_engine if building else built_engine)(probe_cards())
+        stated = None if machine is None else load_machine(machine)
+        needs = engine_needs(make_request(gpu_api=gpu_api), stated)
+        found = (ensure_engine if building else built_engine)(*needs)
         if as_json:
             emit({"schema": SCHEMA, "path": str(found.folder), "apis": found.apis})
         else:

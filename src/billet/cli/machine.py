@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from billet.cli.common import emit, json_option, reporting, show
+from billet.cli.common import emit, gpu_api_option, json_option, reporting, show
 from billet.refusals import BadOption, ModelNotFound
 
 
@@ -13,6 +13,7 @@ from billet.refusals import BadOption, ModelNotFound
 @click.option("-m", "--model", type=Path, metavar="PATH", help="Take the drive under this path.")
 @click.option("-t", "--threads", type=click.IntRange(1, 512), help="Threads to measure with.")
 @click.option("--save", type=Path, metavar="FILE", help="Write it as a machine file.")
+@gpu_api_option
 @json_option
 def machine(
     name: str | None,
@@ -21,6 +22,7 @@ def machine(
     model: Path | None,
     threads: int | None,
     save: Path | None,
+    gpu_api: str | None,
     as_json: bool,
 ) -> None:
     """Show what billet sees of this machine."""
@@ -29,6 +31,7 @@ def machine(
         from billet.machine.describe import machine_json
         from billet.machine.files import save_machine
         from billet.machine.probe import probe_cards, probe_machine
+        from billet.options import make_request
         from billet.report.machine_text import machine_text
         from billet.storage import cache_dir
 
@@ -37,13 +40,15 @@ def machine(
             raise BadOption(message, "Give one of them.")
         if model and not model.exists():
             raise ModelNotFound(f"There is nothing at {model}.", "Give a model, or its folder.")
-        place = model or cache_dir()
+        place, request = model or cache_dir(), make_request(threads=threads, gpu_api=gpu_api)
         if measure:
             from billet import measuring
-            from billet.engine.build import ensure_engine
+            from billet.engine.build import any_gpu_api, ensure_engine
 
-            measuring.measure(ensure_engine(probe_cards()), place, threads)
-        found = probe_machine(sysroot, model) if sysroot else resolve_machine(name, place, threads)
+            cards = probe_cards()
+            engine = ensure_engine(cards, request.gpu_api or any_gpu_api(cards))
+            measuring.measure(engine, place, threads)
+        found = probe_machine(sysroot, model) if sysroot else resolve_machine(name, place, request)
         if save:
             save_machine(found, save)
         if as_json:

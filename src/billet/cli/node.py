@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from billet.cli.common import Command, emit, json_option, reporting
+from billet.cli.common import Command, emit, gpu_api_option, json_option, reporting
 from billet.refusals import BadOption
 from billet.units import format_size, parse_size
 
@@ -69,6 +69,10 @@ def take_targets(options: dict[str, Any]) -> tuple["Target", ...]:
 @click.option("-t", "--threads", type=click.IntRange(1, 512), metavar="N", help="CPU threads.")
 @click.option("--memory", metavar="SIZE", help="The most memory to lend. [default: available]")
 @click.option("--cache", is_flag=True, help="Keep weights on disk; it pays on links under 1 GB/s.")
+@click.option(
+    "-dev", "--device", metavar="NAME", help="The card to lend, or none. [default: the first]"
+)
+@gpu_api_option
 @click.option("--attached", type=click.Choice(["tunnel", "direct"]), hidden=True)  # by --node
 @json_option
 def node(
@@ -77,6 +81,8 @@ def node(
     threads: int | None,
     memory: str | None,
     cache: bool,
+    device: str | None,
+    gpu_api: str | None,
     attached: str | None,
     as_json: bool,
 ) -> None:
@@ -84,11 +90,16 @@ def node(
     with reporting(as_json, event="error"):
         from billet.joining.leash import Leash
         from billet.joining.lending import Loan, lend, ssh_address
+        from billet.options import make_request
 
+        request = make_request(device=device, gpu_api=gpu_api)
+        if len(request.devices) > 1:
+            remedy = "Start a node for each card, each on its own --port."
+            raise BadOption("A node lends one card.", remedy, option="--device")
         leash = Leash(lambda: emit({"event": "alive"})) if attached else None
         if attached:
             host = ssh_address() if attached == "direct" else "127.0.0.1"
-        loan = Loan(host, port, threads, _size(memory), cache)
+        loan = Loan(host, port, threads, _size(memory), cache, request)
         lend(loan, _emit_ready if as_json else _show_ready, leash)
 
 
@@ -105,10 +116,12 @@ def _emit_ready(loan: "Loan", offer: "Offer") -> None:
 
 
 def _show_ready(loan: "Loan", offer: "Offer") -> None:
+    from billet.terminal import printable
+
     if offer.card:
-        lent = f"{format_size(offer.card.memory_bytes)} of the {offer.card.name}"
+        lent = f"{format_size(offer.card.memory_bytes)} of the {offer.card.name} ({offer.device})"
     else:
         memory = min(offer.available_bytes, loan.memory_bytes or offer.available_bytes)
         lent = f"{format_size(memory)} and {offer.threads} of the CPU's threads"
     address = "THIS-MACHINE" if loan.host == "0.0.0.0" else loan.host
-    click.echo(f"Lending {lent}. Join with --rpc {address}:{loan.port}")
+    click.echo(f"Lending {printable(lent)}. Join with --rpc {address}:{loan.port}")

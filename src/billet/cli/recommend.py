@@ -44,13 +44,14 @@ def recommend(
         from billet.api import resolve_machine
         from billet.model.catalog import catalog_models
         from billet.options import make_request
+        from billet.planner.chosen_cards import with_chosen_cards
         from billet.planner.cluster import nodes_of
         from billet.report.choices import choices_json, choices_text
         from billet.storage import cache_dir
         from billet.terminal import printable
 
         request = make_request(**options)
-        found = resolve_machine(machine, cache_dir(), request.threads)
+        found, request = with_chosen_cards(resolve_machine(machine, cache_dir(), request), request)
         count = len(nodes_of(found, request))
         if hf is None:
             models = catalog_models().items()

@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,8 +23,8 @@ from billet.engine.folders import hold, publish
 from billet.engine.source import COMMIT, source_dir
 from billet.engine.toolkits.choice import choose_toolkit
 from billet.engine.toolkits.toolkit import Toolkit, require_compiler
-from billet.machine.spec import Api, Card
-from billet.refusals import EngineNotBuilt
+from billet.machine.spec import GPU_APIS, Api, Card
+from billet.refusals import EngineNotBuilt, Refusal
 from billet.storage import cache_dir, require_space, writing_to
 from billet.terminal import say, warn
 from billet.units import MB
@@ -76,6 +77,22 @@ class Engine:
 def describe_engine(cards: Sequence[Card], gpu_api: str | None = None) -> Engine:
     """The engine for a machine with `cards`, whether or not it has been built."""
     return _engine(choose_toolkit(cards, gpu_api, _is_built)[0])
+
+
+def possible_engines(cards: Sequence[Card]) -> dict[str | None, Engine]:
+    """By --gpu-api, each engine whose toolkit is here: the default, the CPU's, then the others."""
+    engines = {}
+    for gpu_api in dict.fromkeys((None, "none", *GPU_APIS)):
+        with suppress(Refusal):
+            engines[gpu_api] = describe_engine(cards, gpu_api)
+    return engines
+
+
+def any_gpu_api(cards: Sequence[Card]) -> str | None:
+    """For work on the CPU, which every engine does: that of one that is built, if any is."""
+    engines = possible_engines(cards)
+    built = (gpu_api for gpu_api, engine in engines.items() if engine.folder.is_dir())
+    return next(built, next(iter(engines)))
 
 
 def built_engine(cards: Sequence[Card], gpu_api: str | None = None) -> Engine:

@@ -1,33 +1,95 @@
-"""The engine's names for a plan's cards."""
+"""The engine's own list of its cards (native/devices.cpp), and their names in a plan."""
 
-from collections import Counter
+import hashlib
+import json
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
-from billet.engine.build import Engine
+from billet.engine.build import Engine, describe_engine
+from billet.engine.child import child, last_lines
+from billet.machine.amd import is_display_only
+from billet.machine.devices import PREFIXES, Device, numbered
 from billet.machine.spec import Api, Card
-from billet.refusals import CardUnusable
+from billet.refusals import CardUnusable, ProbeFailed, Refusal
 
-_PREFIXES = {Api.CUDA: "CUDA", Api.HIP: "ROCm", Api.METAL: "MTL", Api.VULKAN: "Vulkan"}
-
-
-def api_for(engine: Engine, card: Card) -> Api | None:
-    """How the engine drives `card`, if it can."""
-    if card.rpc:
-        return Api.RPC
-    return next((api for api in (card.api, Api.VULKAN) if api in engine.apis), None)
+_APIS = {prefix: api for api, prefix in PREFIXES.items()}
+_TIMEOUT_SECONDS = 60
 
 
-def device_names(engine: Engine, cards: tuple[Card, ...]) -> list[str]:
-    """The engine numbers the devices of each kind in the order in which the machine lists them."""
-    seen: Counter[Api] = Counter()
+@dataclass(frozen=True)
+class Listing:
+    devices: tuple[Device, ...] = ()
+    driver: str = ""  # a digest that changes when the kernel or a driver's library does
+
+
+def server_environment() -> dict[str, str]:
+    """The engine reads its flags from LLAMA_ARG_* too; none may change the plan from there."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("LLAMA_ARG_") and name != "GGML_BACKEND_PATH"
+    }
+    return inherited | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "GGML_RPC_NO_COMM": "1"}
+
+
+def list_devices(engine: Engine) -> Listing:
+    """The cards that a server would see now. An engine for the CPU is not asked."""
+    if not engine.apis:
+        return Listing()
+    command, pipe = [engine.native / "billet-devices"], subprocess.PIPE
+    with child(command, env=server_environment(), stdout=pipe, stderr=pipe) as process:
+        try:
+            output, log = process.communicate(timeout=_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            output, log = "", f"no answer in {_TIMEOUT_SECONDS} s"
+    # A driver may print too, before the list or after it.
+    line = next((line for line in output.splitlines() if line.startswith('{"cards":')), None)
+    if line is None:
+        raise ProbeFailed(
+            f"The {engine.apis[0]} engine cannot list its cards: "
+            + (last_lines(log) or f"it ended with status {process.returncode}."),
+            "Check the card's driver, or give another --gpu-api, or -dev none.",
+            probe="the engine's cards",
+        )
+    listing = json.loads(line)
+    devices = tuple(
+        Device(
+            card["name"],
+            card["description"],
+            _APIS[card["backend"]],
+            card["total_bytes"],
+            card["free_bytes"],
+            card["integrated"],
+            card["pci"] or None,
+            is_display_only(card["pci"]),
+        )
+        for card in listing["cards"]
+    )
+    return Listing(devices, hashlib.sha256(listing["driver"].encode()).hexdigest()[:16])
+
+
+def built_devices(cards: Sequence[Card], gpu_api: str | None) -> tuple[Device, ...] | None:
+    """What the engine for `cards` sees, if it is built and may differ from the probes."""
+    with suppress(Refusal):
+        engine = describe_engine(cards, gpu_api)
+        if {Api.VULKAN, Api.HIP} & set(engine.apis) and engine.native.is_dir():
+            return list_devices(engine).devices
+    return None
+
+
+def device_names(engine: Engine, cards: Sequence[Card]) -> list[str]:
+    """Refuses a card that is none of the engine's devices."""
     names = []
-    for card in cards:
-        api = api_for(engine, card)
-        if api is None:
+    for card in numbered(cards, Api.RPC):
+        if card.device is None or card.api not in (*engine.apis, Api.RPC):
+            lack = f"the {engine.apis[0]} engine sees no card for it" if engine.apis else None
             raise CardUnusable(
-                f"The plan uses the {card.name}, and the engine here has no {card.api} backend.",
+                f"The plan uses the {card.name}, and {lack or 'the engine here is for the CPU'}.",
                 "Serve on a machine that has that card and its toolkit, or give -dev none.",
                 card=card.name,
             )
-        names.append(f"{_PREFIXES.get(api, 'RPC')}{seen[api]}")
-        seen[api] += 1
+        names.append(card.device)
     return names

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import psutil
 from filelock import FileLock, Timeout
 
-from billet.engine.build import describe_engine
+from billet.engine.build import possible_engines
 from billet.engine.folders import claimed, discard
 from billet.engine.source import COMMIT
 from billet.machine.spec import Card
@@ -25,7 +25,7 @@ class Entry:
     kind: Kind
     path: Path
     nbytes: int  # an engine's includes its backends
-    current: bool  # this billet would use it on this machine
+    current: bool  # this billet would use it on this machine, with some --gpu-api
     in_use: bool
 
     def to_json(self) -> dict[str, Any]:
@@ -35,8 +35,10 @@ class Entry:
 
 def list_entries(cards: Sequence[Card]) -> list[Entry]:
     """Each engine followed by its backends, then unfinished builds, then sources."""
-    engine = describe_engine(cards)
-    current = {engine.folder, engine.native, engine.work, cache_dir() / "source" / COMMIT}
+    engines = possible_engines(cards)
+    current = {path for each in engines.values() for path in (each.folder, each.native, each.work)}
+    current.add(cache_dir() / "source" / COMMIT)
+    engine = engines["none"]
     found: list[tuple[str, Kind, Path]] = []
     for folder in _folders(engine.folder.parent):
         found.append((folder.name, "engine", folder))

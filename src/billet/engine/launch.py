@@ -7,7 +7,7 @@ from pathlib import Path
 
 from billet.engine.backend import backend_config, backend_positions, copied_tensors
 from billet.engine.build import Engine
-from billet.engine.devices import device_names
+from billet.engine.devices import device_names, server_environment
 from billet.engine.usage import Usage
 from billet.machine.spec import Api
 from billet.planner.host import BATCH
@@ -78,7 +78,7 @@ def prepare_launch(
         next(name for name, card in zip(names, setting.cards, strict=True) if card is used.card)
         for used in placement.cards
     ]
-    environment = _environment()
+    environment = server_environment()
     if placement.uses_backend:
         trace = os.environ.get("BILLET_TRACE", "")
         config = counters.with_suffix(".json")
@@ -103,20 +103,11 @@ def stock_launch(placement: Placement) -> Launch:
     # Repacking copies the experts into memory, which a model that pages would not survive.
     no_repack = request.no_repack or placement.host.paged_bytes > 0
     sizing = [*_context_arguments(setting), *["-nr"] * no_repack]
-    sizing += _rpc_arguments(setting) if setting.cards else ["-dev", "none"]
+    names = ",".join(card.device for card in setting.cards if card.device)
+    sizing += [*_rpc_arguments(setting), "-dev", names or "none"]
     if request.n_cpu_moe is not None:
         sizing += ["-ngl", "all", "-ncmoe", str(min(request.n_cpu_moe, setting.model.blocks))]
-    return Launch(sizing, _companion_arguments(placement), _environment())
-
-
-def _environment() -> dict[str, str]:
-    """The engine reads its flags from LLAMA_ARG_* too; none may change the plan from there."""
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("LLAMA_ARG_") and name != "GGML_BACKEND_PATH"
-    }
-    return inherited | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "GGML_RPC_NO_COMM": "1"}
+    return Launch(sizing, _companion_arguments(placement), server_environment())
 
 
 def _context_arguments(setting: Setting) -> list[str]:

@@ -9,22 +9,27 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import psutil
 
 from billet.engine.build import Engine, ensure_engine
 from billet.engine.child import child, last_lines
-from billet.engine.devices import api_for
+from billet.engine.devices import list_devices
+from billet.engine.needs import engine_needs
 from billet.engine.server import Listener
 from billet.joining.leash import Leash
 from billet.joining.offer import Offer, await_question, host_id
 from billet.joining.rpc import knock
 from billet.joining.weight_cache import WeightCache, weight_cache
+from billet.machine.devices import Device, with_probed_devices
 from billet.machine.probe import available_bytes, probe_cards, usable_threads
+from billet.machine.spec import Host, Machine, Node
 from billet.planner.cards import capacity
+from billet.planner.chosen_cards import with_chosen_cards
+from billet.planner.request import Request
 from billet.planner.setting import DRIFT
 from billet.refusals import BadAddress, NodeFailed, PortInUse
 from billet.terminal import warn
@@ -40,6 +45,7 @@ class Loan:
     threads: int | None = None
     memory_bytes: int | None = None
     cache: bool = False
+    request: Request = field(default_factory=Request)  # its --gpu-api and -dev
 
 
 def ssh_address() -> str:
@@ -61,19 +67,20 @@ def lend(loan: Loan, ready: Callable[[Loan, Offer], None], leash: Leash | None =
             "the weights and what is computed from prompts. Use it on a private link only."
         )
     with _questions(loan) as questions:
-        engine = ensure_engine(probe_cards())
+        engine = ensure_engine(*engine_needs(loan.request))
+        devices = list_devices(engine).devices
         cache_bytes = 0 if loan.cache else None
         while True:
             with ExitStack() as stack:
                 cache = None
                 if cache_bytes is not None:
                     cache = stack.enter_context(weight_cache(cache_bytes))
-                offer = _offer(engine, loan)
-                server = stack.enter_context(_running(engine, loan, cache))
+                offer = _offer(devices, loan)
+                server = stack.enter_context(_running(engine, loan, offer, cache))
                 ready(loan, offer)
                 while not leash or (cache_bytes := leash.cache_request()) is None:
                     if sender := await_question(questions):
-                        answer = json.dumps(_offer(engine, loan).to_json(), ensure_ascii=False)
+                        answer = json.dumps(_offer(devices, loan).to_json(), ensure_ascii=False)
                         with suppress(OSError):
                             questions.sendto(answer.encode(), sender)
                     server.check()
@@ -104,10 +111,12 @@ def _questions(loan: Loan) -> Iterator[socket.socket]:
         yield listener
 
 
-def _offer(engine: Engine, loan: Loan) -> Offer:
+def _offer(devices: Sequence[Device], loan: Loan) -> Offer:
     """A fresh reading. The planner takes DRIFT off any, and a stated size does not drift."""
     available = available_bytes()
-    card = next((card for card in probe_cards() if api_for(engine, card)), None)
+    node = with_probed_devices(Node(Host(available, 1), probe_cards() if devices else ()), devices)
+    machine, _ = with_chosen_cards(Machine("", (node,)), loan.request)
+    card = next(iter(machine.nodes[0].cards), None)
     card = card and replace(card, memory_bytes=capacity(card))
     if loan.memory_bytes is not None:
         available = min(available, loan.memory_bytes + DRIFT)
@@ -143,9 +152,11 @@ class _Server:
 
 
 @contextmanager
-def _running(engine: Engine, loan: Loan, cache: WeightCache | None) -> Iterator[_Server]:
+def _running(
+    engine: Engine, loan: Loan, offer: Offer, cache: WeightCache | None
+) -> Iterator[_Server]:
     command = [str(engine.folder / "ggml-rpc-server"), "-H", loan.host, "-p", str(loan.port)]
-    command += ["-t", str(loan.threads), *["-c"] * bool(cache)]
+    command += ["-d", offer.device, "-t", str(loan.threads), *["-c"] * bool(cache)]
     environment = os.environ | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     with child(
         command,

@@ -30,12 +30,18 @@ class Offer:
     threads: int
     card: Card | None  # that it computes on
 
+    @property
+    def device(self) -> str:
+        """The name of what it computes on, in its own engine."""
+        return (self.card and self.card.device) or "CPU"
+
     def to_json(self) -> dict[str, Any]:
         card = self.card and {
             "name": self.card.name[:80],
             "memory_bytes": self.card.memory_bytes,
             "unified": self.card.unified,
             "api": self.card.api,
+            "device": self.card.device,
         }
         return vars(self) | {"card": card, "build": BUILD}
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from billet.api import MachineSource, resolve_machine
-from billet.engine.build import Engine, built_engine, ensure_engine
+from billet.engine.build import Engine, any_gpu_api, built_engine, ensure_engine
 from billet.joining.machines import plan_over, with_listed_memory
 from billet.joining.members import Member, check_running, joined
 from billet.joining.targets import Target
@@ -15,6 +15,7 @@ from billet.machine.probe import probe_cards
 from billet.machine.spec import Machine
 from billet.model.model import Model
 from billet.options import make_request
+from billet.planner.chosen_cards import with_chosen_cards
 from billet.planner.plan import Plan, make_plan
 from billet.planner.request import Request
 from billet.refusals import BadOption
@@ -65,11 +66,12 @@ def measured_plan(
     """`billet.plan` with real nodes. The engine measures them, so it must have been built."""
     request = make_request(**options)
     check_request(request, targets)
-    listed = resolve_machine(machine, model.paths[0], request.threads)
+    listed, request = with_chosen_cards(resolve_machine(machine, model.paths[0], request), request)
     check_running(targets, ())
-    built_engine(cards := probe_cards())
+    cards = probe_cards()
+    built_engine(cards, gpu_api := any_gpu_api(cards))
     with joined_plan(
-        ensure_engine(cards),
+        ensure_engine(cards, gpu_api),
         with_listed_memory(targets, listed),
         replace(listed, nodes=listed.nodes[:1]),
         partial(make_plan, model, request=request),

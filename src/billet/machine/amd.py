@@ -56,6 +56,12 @@ def probe_amd(root: Path, pool_bytes: int, *, beside_card: bool = False) -> list
     return [_apu(ours[0], pool_bytes, system_bytes)]
 
 
+def is_display_only(pci: str) -> bool:
+    """Whether this machine's GPU at that address is one that the probe passes over."""
+    device = LIVE_ROOT / "sys/bus/pci/devices" / pci
+    return read_hint(device / "vendor") == _AMD and read_hint(device / "device") in _DISPLAY_ONLY
+
+
 def _reachable(root: Path, device: Path) -> bool:
     """A container sees the host's cards in sysfs, even those that it was not given."""
     return root != LIVE_ROOT or any(
@@ -91,7 +97,7 @@ def _discrete(device: Path) -> Card:
     unlisted = read_hint(device / "product_name") or f"GPU {pci_id}".strip()
     name, peak = _CARDS.get((pci_id, round(vram / GIB)), (unlisted.removeprefix("AMD "), None))
     rate = Rate(peak * GB, Source.PRESET, peak=True) if peak else None
-    return Card(f"AMD {name}", vram, _free_bytes(device), rate, api=Api.HIP)
+    return Card(f"AMD {name}", vram, _free_bytes(device), rate, api=Api.HIP, pci=device.name)
 
 
 def _apu(device: Path, pool_bytes: int, system_bytes: int) -> Card:
@@ -100,10 +106,10 @@ def _apu(device: Path, pool_bytes: int, system_bytes: int) -> Card:
     if carve_out >= system_bytes // 2:
         # The firmware has split the memory, and the host cannot use the card's part. Counted as
         # one pool, that part would either be lost or be promised to the host.
-        return Card(name, carve_out, _free_bytes(device), api=Api.HIP)
+        return Card(name, carve_out, _free_bytes(device), api=Api.HIP, pci=device.name)
     gtt = read_count(device / "mem_info_gtt_total")
     most = min(pool_bytes, carve_out + gtt) if gtt else pool_bytes
-    return Card(name, most, unified=True, api=Api.HIP)
+    return Card(name, most, unified=True, api=Api.HIP, pci=device.name)
 
 
 def _free_bytes(device: Path) -> int | None:

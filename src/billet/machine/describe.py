@@ -33,6 +33,7 @@ def _node(node: Node) -> dict[str, Any]:
             "limit": host.limit,
         },
         "cards": [_card(card) for card in node.cards],
+        "spare_cards": [_card(card) for card in node.spare_cards],
         "disk": {
             "name": node.disk.name,
             "rate": _rate(node.disk.rate),
@@ -44,6 +45,8 @@ def _node(node: Node) -> dict[str, Any]:
 def _card(card: Card) -> dict[str, Any]:
     return {
         "name": card.name,
+        "device": card.device,
+        "pci": card.pci,
         "memory_bytes": card.memory_bytes,
         "free_bytes": card.free_bytes,
         "unified": card.unified,

@@ -38,7 +38,7 @@ _APIS = (
 
 def data_sheet_rate(name: str) -> Rate | None:
     """The peak rate of the longest known name within `name`."""
-    words = _words(name)
+    words = name_words(name)
     known = [key for key in _PEAK_RATES if re.search(rf"\b{key}\b(?! {_GRADE})", words)]
     if not known or _OTHER_PART & set(words.split()):
         return None
@@ -46,7 +46,7 @@ def data_sheet_rate(name: str) -> Rate | None:
 
 
 def api_of(name: str) -> Api:
-    return next((api for api, pattern in _APIS if re.search(pattern, _words(name))), Api.CUDA)
+    return next((api for api, pattern in _APIS if re.search(pattern, name_words(name))), Api.CUDA)
 
 
 def with_known_rates(node: Node) -> Node:
@@ -62,7 +62,7 @@ def with_known_rates(node: Node) -> Node:
     return replace(node, host=replace(node.host, rate=node.host.rate or pool_rate), cards=cards)
 
 
-def _words(name: str) -> str:
+def name_words(name: str) -> str:
     """`RTX4070Ti-SUPER` as `rtx 4070 ti super`."""
     spaced = re.sub(r"(?<=rtx)|(?<=rx)|(?<=[0-9])(?=ti|xt|super|pro|max|ultra)", " ", name.lower())
     return " ".join(re.findall(r"[a-z0-9]+", spaced))

@@ -93,10 +93,12 @@ def _card(nvml: Any, handle: Any, pool_bytes: int) -> Card:
     capability = _optional(nvml, nvml.nvmlDeviceGetCudaComputeCapability, handle)
     compute = (capability[0], capability[1]) if capability else None
     memory = None if _INTEGRATED.search(name) else _own_memory(nvml, handle, name)
+    where = _optional(nvml, nvml.nvmlDeviceGetPciInfo, handle)
+    pci = f"{where.domain:04x}:{where.bus:02x}:{where.device:02x}.0" if where else None
     if memory is None:
-        return Card(name, pool_bytes, unified=True, api=Api.CUDA, compute=compute)
+        return Card(name, pool_bytes, unified=True, api=Api.CUDA, compute=compute, pci=pci)
     rate = _peak_rate(nvml, handle)
-    return Card(name, memory.total, memory.free, rate, api=Api.CUDA, compute=compute)
+    return Card(name, memory.total, memory.free, rate, api=Api.CUDA, compute=compute, pci=pci)
 
 
 def _own_memory(nvml: Any, handle: Any, name: str) -> Any:

@@ -25,7 +25,7 @@ def probe_machine(sysroot: Path | None = None, model_path: Path | None = None) -
 
 
 def probe_cards() -> tuple[Card, ...]:
-    """This machine's cards, in the engine's order."""
+    """The cards that NVML, amdgpu or macOS report."""
     pool_bytes = available_bytes()
     return with_known_rates(Node(Host(pool_bytes, threads=1), _cards(pool_bytes))).cards
 

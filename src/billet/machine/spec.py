@@ -1,6 +1,6 @@
 """What the planner knows about a machine: frozen values, from probes, a preset or a file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 MAX_NODES = 8
@@ -39,6 +39,9 @@ class Api(StrEnum):
     RPC = "rpc"
 
 
+GPU_APIS = ("cuda", "hip", "vulkan", "metal", "none")  # the values of --gpu-api
+
+
 class Way(StrEnum):
     """How a card computes experts that are placed by id."""
 
@@ -65,8 +68,8 @@ class Card:
     api: Api = Api.CUDA
     rpc: str | None = None  # HOST:PORT of the ggml-rpc-server that the card is behind
     compute: tuple[int, int] | None = None  # CUDA compute capability
-    pci: str | None = None  # its address, as in 0000:01:00.0
-    device: str | None = None  # the engine's name for it, once the engine has been asked
+    pci: str | None = field(default=None, compare=False)  # its address, as in 0000:01:00.0
+    device: str | None = None  # the engine's name for it, such as CUDA0
     failed_ways: frozenset[Way] = frozenset()  # in the check at start
 
 
@@ -86,6 +89,8 @@ class Node:
     disk: Disk = Disk()
     name: str | None = None  # of a node that has been joined, as the user named it
     rpc: str | None = None  # HOST:PORT at which a joined node's ggml-rpc-server is reached
+    spare_cards: tuple[Card, ...] = ()  # integrated GPUs that are used only if -dev names them
+    identified: bool = False  # the cards have been matched with the engine's list of devices
 
     @property
     def unified(self) -> bool:

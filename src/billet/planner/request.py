@@ -26,7 +26,9 @@ class Request:
     no_repack: bool = False
     n_cpu_moe: int | None = None  # pins the experts of this many first layers off the cards
     no_cards: bool = False
-    card_budget: tuple[int, ...] | None = None  # one for all cards, or one for each
+    gpu_api: str | None = None
+    devices: tuple[str, ...] = ()  # -dev's names; `with_chosen_cards` applies them
+    card_budget: tuple[int, ...] | None = None  # one for all cards, or one for each; 0 is none
     host_room: int | None = None
     arena: int | None = None
     no_paging: bool = False
@@ -43,6 +45,10 @@ class Request:
         if self.spec_type or not (drafter := self.model_draft):
             return self.spec_type
         return MTP if drafter.has_mtp else _DRAFTERS.get(drafter.architecture, "draft-simple")
+
+    @property
+    def leaves_all_cards_out(self) -> bool:
+        return bool(self.card_budget and not any(self.card_budget))
 
     def pinned_to(self, context: Context) -> "Request":
         """This request with the context, slots and micro-batch no longer open."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from billet.machine.spec import Machine, Node, Rate
+from billet.machine.spec import Card, Machine, Node, Rate
 from billet.report.text import table
 from billet.units import format_size
 
@@ -27,12 +27,18 @@ def _node_rows(node: Node) -> Iterator[tuple[str, str]]:
     yield "memory", f"{format_size(host.available_bytes)} available{limit}; {_rate(host.rate)}"
     yield "threads", str(host.threads)
     for card in node.cards:
-        memory = format_size(card.memory_bytes) + " of the host's pool" * card.unified
-        free = "" if card.free_bytes is None else f", {format_size(card.free_bytes)} free"
-        yield "card", f"{card.name} ({card.api}): {memory}{free}; {_rate(card.rate)}"
+        yield "card", _card(card)
+    for card in node.spare_cards:
+        yield "card", f"{_card(card)}; used only with -dev {card.device}"
     percent = node.disk.overlap_percent
     overlap = f"; {percent} % overlap with computing" if percent else ""
     yield "drive", f"{node.disk.name or 'unnamed'}; {_rate(node.disk.rate)}{overlap}"
+
+
+def _card(card: Card) -> str:
+    memory = format_size(card.memory_bytes) + " of the host's pool" * card.unified
+    free = "" if card.free_bytes is None else f", {format_size(card.free_bytes)} free"
+    return f"{card.name} ({card.device or card.api}): {memory}{free}; {_rate(card.rate)}"
 
 
 def _rate(rate: Rate | None) -> str:
