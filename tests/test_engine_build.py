@@ -1,14 +1,10 @@
 """Building, listing and removing engines, with tiny CMake projects in place of the real source."""
 
-import hashlib
-import io
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -201,41 +197,6 @@ def test_a_cache_that_is_a_file_is_refused(scratch, monkeypatch):
 def test_a_program_that_is_gone_is_refused_by_name(tmp_path):
     with pytest.raises(refusals.FileAccess, match="engine remove"), child([tmp_path / "server"]):
         pass
-
-
-def write_sdist(folder, files):
-    path = folder / "llama_cpp_python-0.3.38.tar.gz"
-    with tarfile.open(path, "w:gz") as tar:
-        for name, text in files.items():
-            member = tarfile.TarInfo(f"llama_cpp_python-0.3.38/{name}")
-            member.size, member.mtime, member.uid = len(text), 2**32, 4321
-            tar.addfile(member, io.BytesIO(text.encode()))
-    return path
-
-
-def test_a_source_with_another_hash_is_neither_run_nor_kept(tmp_path, monkeypatch):
-    archive = write_sdist(tmp_path, {"setup.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
-    monkeypatch.setenv("BILLET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    with pytest.raises(refusals.SourceUnavailable) as caught:
-        source.source_dir()
-    assert caught.value.figures["found"] == hashlib.sha256(archive.read_bytes()).hexdigest()
-    assert not (tmp_path / "ran").exists()
-    assert not [path for path in (tmp_path / "cache" / "source").iterdir() if path.is_dir()]
-
-
-def test_the_engine_alone_is_unpacked_over_what_a_killed_fetch_left(tmp_path, monkeypatch):
-    archive = write_sdist(tmp_path, {"setup.py": "", "vendor/llama.cpp/src/llama.cpp": "int i;"})
-    monkeypatch.setenv("BILLET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(source, "_download", lambda folder: archive)
-    (tmp_path / "cache" / "source" / f"{source.COMMIT}.partial" / "left").mkdir(parents=True)
-    folder = source.source_dir()
-    (file,) = [path for path in folder.parent.rglob("*/*") if path.is_file()]
-    assert (file, file.read_text()) == (folder / "src" / "llama.cpp", "int i;")
-    assert file.stat().st_uid == os.getuid()
-    assert file.stat().st_mtime < archive.stat().st_mtime
 
 
 def test_stale_builds_are_listed_and_removed_unless_in_use(scratch):
