@@ -95,6 +95,7 @@ def test_links_in_the_docs_lead_somewhere():
         ("billet re", "plain,recommend"),
         ("billet plan --host-r", "plain,--host-room"),
         ("billet plan --machine dg", "plain,dgx-spark"),
+        ("billet node --gpu-api v", "plain,vulkan"),
         ("billet serve -m mod", "file,mod"),
     ],
 )

@@ -1,16 +1,18 @@
 """Cards, from a stand-in for NVML, made-up amdgpu files and a stand-in for sysctl."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pynvml
 import pytest
 
-from billet.machine import amd, apple, probe
+from billet.machine import apple, probe
 from billet.machine.known import api_of, data_sheet_rate
 from billet.machine.probe import probe_cards, probe_machine
 from billet.machine.spec import Api
 from billet.refusals import ProbeFailed
+from tests.support.nvml import install_driver, nvidia
 from tests.support.sysroot import GIB, Sysroot
 
 GB = 10**9
@@ -25,38 +27,7 @@ def root(tmp_path):
 @pytest.fixture
 def driver(root, monkeypatch):
     """`driver(card, ...)` makes `root` this machine, with these cards behind the real pynvml."""
-    monkeypatch.setattr(probe, "LIVE_ROOT", root.path)
-    monkeypatch.setattr(probe, "_on_mac", lambda: False)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    def answer(value):
-        if isinstance(value, Exception):
-            raise value
-        return value
-
-    def install(*cards, init=None):
-        monkeypatch.setattr(pynvml, "nvmlInit", lambda: answer(init))
-        monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
-        monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(cards))
-        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", cards.__getitem__)
-        for query in nvidia():
-            monkeypatch.setattr(
-                pynvml, f"nvmlDeviceGet{query}", lambda card, *_, q=query: answer(card[q])
-            )
-
-    return install
-
-
-def nvidia(name="NVIDIA GeForce RTX 5090", bus=1, **answers):
-    return {
-        "Name": name,
-        "UUID": f"GPU-{bus}abc-def",
-        "PciInfo": SimpleNamespace(domain=0, bus=bus, device=0),
-        "MemoryInfo": SimpleNamespace(total=32 * GIB, free=30 * GIB),
-        "CudaComputeCapability": (12, 0),
-        "MemoryBusWidth": 512,
-        "MaxClockInfo": 14001,
-    } | answers
+    return partial(install_driver, monkeypatch, root)
 
 
 def test_a_discrete_nvidia_card(driver):
@@ -151,7 +122,6 @@ def test_a_mig_slice_has_its_own_memory(driver, monkeypatch):
 
 def test_a_container_has_only_the_amd_cards_that_it_was_given(root, driver, monkeypatch):
     driver()
-    monkeypatch.setattr(amd, "LIVE_ROOT", root.path)
     root.gpu(0, "0x744c", 24, 60, more={"drm/renderD128/dev": "226:128"})
     root.gpu(1, "0x744c", 20, 60, more={"drm/renderD129/dev": "226:129"})
     root.write("dev/dri", {"renderD129": ""})

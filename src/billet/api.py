@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from billet.machine.devices import Device, with_probed_devices, with_stated_devices
+from billet.machine.devices import Device, numbered, with_probed_devices, with_stated_devices
 from billet.machine.files import load_machine
 from billet.machine.probe import probe_machine
 from billet.machine.rates import load_rates, with_rates
@@ -59,8 +59,10 @@ def resolve_machine(
         devices = _built_devices(node.cards, request)
     if devices is not None:
         node = with_probed_devices(node, devices)
-    elif request.gpu_api not in (None, Api.VULKAN):
-        node = replace(node, cards=tuple(c for c in node.cards if c.api == request.gpu_api))
+    elif request.gpu_api != Api.VULKAN:
+        cards = (card for card in node.cards if request.gpu_api in (None, card.api))
+        # These two probes list what their engines do, in the same order.
+        node = replace(node, cards=numbered(numbered(cards, Api.CUDA), Api.METAL))
     return with_rates(replace(probed, nodes=(node,)), load_rates(), model_path, request.threads)
 
 

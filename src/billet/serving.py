@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from billet.api import MachineSource, resolve_machine, stated_machine
 from billet.engine.build import Engine, describe_engine, ensure_engine
-from billet.engine.devices import device_names, list_devices
+from billet.engine.devices import device_names, list_devices, warn_if_unseen
 from billet.engine.launch import check_extra_flags
 from billet.engine.needs import engine_needs
 from billet.engine.runs import announced, run_folder
@@ -20,9 +20,9 @@ from billet.joining.members import check_running
 from billet.joining.planning import check_request, joined_plan, start_caches
 from billet.joining.targets import Target
 from billet.joining.watch import watching
-from billet.machine.devices import Device
+from billet.machine.devices import Device, api_named
 from billet.machine.probe import available_bytes, usable_threads
-from billet.machine.spec import Machine
+from billet.machine.spec import Api, Machine
 from billet.measuring import measure_once
 from billet.model.layouts import unsupported_layout
 from billet.model.model import Model
@@ -89,7 +89,9 @@ def prepare(job: Job) -> tuple[Engine, Job]:
     if not (engine := describe_engine(*needs)).native.is_dir():
         _refuse_before_build(job, engine)
     engine = ensure_engine(*needs)
-    _refuse_before_download(job, engine)
+    devices = list_devices(engine).devices
+    _check_with(job, engine, devices)
+    warn_if_unseen(engine, needs, devices)
     job = replace(job, model=job.fetch())
     if job.machine is None:
         measure_once(engine, job.model, job.request)
@@ -167,16 +169,19 @@ def _refuse_early(job: Job) -> None:
 
 
 def _refuse_before_build(job: Job, engine: Engine) -> None:
-    """Which card is which is known only after a build for a GPU."""
+    """Which card is which is known only after a build for a GPU, but how they are named is."""
     if not engine.apis:
-        _refuse_before_download(job, engine)
-    elif not job.request.devices and len(job.request.card_budget or ()) < 2:
-        request = replace(job.request, gpu_api=engine.apis[0].value)
+        _check_with(job, engine, ())
+        return
+    (api,) = engine.apis
+    foreign = tuple(name for name in job.request.devices if api_named(name) not in (api, Api.RPC))
+    if foreign or not (job.request.devices or len(job.request.card_budget or ()) > 1):
+        request = replace(job.request, gpu_api=api.value, devices=foreign)
         _check_plan(job, *_local_machine(replace(job, request=request), None))
 
 
-def _refuse_before_download(job: Job, engine: Engine) -> None:
-    machine, request = _local_machine(job, list_devices(engine).devices)
+def _check_with(job: Job, engine: Engine, devices: Sequence[Device]) -> None:
+    machine, request = _local_machine(job, devices)
     _check_plan(job, machine, request)
     device_names(engine, () if request.no_cards else machine.nodes[0].cards)
 

@@ -68,6 +68,7 @@ class Sysroot:
         address = f"0000:{index if bus is None else bus:02x}:00.0"
         device = self.write(f"sys/devices/pci0000:00/{address}", files | dict(more))
         self.link(f"sys/class/drm/card{index}/device", device)
+        self.link(f"sys/bus/pci/devices/{address}", device)
         self.link(
             f"sys/class/drm/card{index}-DP-1/device", self.path / f"sys/class/drm/card{index}"
         )

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 from billet.engine.build import Engine, describe_engine
 from billet.engine.child import child, last_lines
+from billet.engine.needs import Needs
 from billet.machine.amd import is_display_only
 from billet.machine.devices import PREFIXES, Device, numbered
 from billet.machine.spec import Api, Card
 from billet.refusals import CardUnusable, ProbeFailed, Refusal
+from billet.terminal import warn
 
 _APIS = {prefix: api for api, prefix in PREFIXES.items()}
 _TIMEOUT_SECONDS = 60
@@ -78,6 +80,15 @@ def built_devices(cards: Sequence[Card], gpu_api: str | None) -> tuple[Device, .
         if {Api.VULKAN, Api.HIP} & set(engine.apis) and engine.native.is_dir():
             return list_devices(engine).devices
     return None
+
+
+def warn_if_unseen(engine: Engine, needs: Needs, devices: Sequence[Device]) -> None:
+    """A probe found a card, or --gpu-api asked for one, and the engine has none."""
+    if engine.apis and not devices and (needs.cards or needs.gpu_api):
+        warn(
+            f"The {engine.apis[0]} engine sees no card, so the CPU does the work. Check the "
+            "card's driver, and any variable whose name ends in _VISIBLE_DEVICES."
+        )
 
 
 def device_names(engine: Engine, cards: Sequence[Card]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from billet.machine.devices import api_named
 from billet.machine.probe import probe_cards
 from billet.machine.spec import Api, Card, Machine
 from billet.planner.request import Request
@@ -16,7 +17,7 @@ class Needs(NamedTuple):
 
 def engine_needs(request: Request, stated: Machine | None = None) -> Needs:
     """A request that can use no card of this machine gets the engine for the CPU."""
-    only_rpc = {name.upper().rstrip("0123456789") for name in request.devices} == {"RPC"}
+    only_rpc = set(map(api_named, request.devices)) == {Api.RPC}
     if request.no_cards or request.leaves_all_cards_out or only_rpc or request.gpu_api == "none":
         return Needs()
     if stated is None:

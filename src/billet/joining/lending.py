@@ -17,7 +17,7 @@ import psutil
 
 from billet.engine.build import Engine, ensure_engine
 from billet.engine.child import child, last_lines
-from billet.engine.devices import list_devices
+from billet.engine.devices import list_devices, warn_if_unseen
 from billet.engine.needs import engine_needs
 from billet.engine.server import Listener
 from billet.joining.leash import Leash
@@ -67,8 +67,10 @@ def lend(loan: Loan, ready: Callable[[Loan, Offer], None], leash: Leash | None =
             "the weights and what is computed from prompts. Use it on a private link only."
         )
     with _questions(loan) as questions:
-        engine = ensure_engine(*engine_needs(loan.request))
+        needs = engine_needs(loan.request)
+        engine = ensure_engine(*needs)
         devices = list_devices(engine).devices
+        warn_if_unseen(engine, needs, devices)
         cache_bytes = 0 if loan.cache else None
         while True:
             with ExitStack() as stack:

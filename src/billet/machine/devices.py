@@ -34,6 +34,12 @@ class Device:
 _Rule = Callable[[Card, Device], bool]
 
 
+def api_named(name: str) -> Api | None:
+    """The backend that would have a device of that name, in any case."""
+    stem = name.lower().rstrip("0123456789")
+    return next((api for api, prefix in PREFIXES.items() if prefix.lower() == stem), None)
+
+
 def numbered(cards: Iterable[Card], api: Api | None = None) -> tuple[Card, ...]:
     """`cards` with names by their order, for want of an engine to ask.
 
