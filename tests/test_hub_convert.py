@@ -1,5 +1,6 @@
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
+import billet
 from billet import refusals, storage
 from billet.engine.source import source_dir
 from billet.hub import convert
@@ -155,9 +157,17 @@ def test_a_type_that_the_converter_cannot_write():
 
 def test_a_missing_converter_is_refused_before_any_download(hub, monkeypatch):
     monkeypatch.setattr(convert, "find_spec", lambda name: name != "torch")
-    with pytest.raises(refusals.ConverterMissing, match=r"torch.*\[convert\]"):
+    with pytest.raises(refusals.ConverterMissing, match=r"torch.* '\.\[convert\]'` in .*clone"):
         pull(REPO)
     assert not hub.fetched()
+
+
+def test_nothing_tells_people_to_install_billet_from_an_index():
+    root = Path(billet.__file__).parents[2]
+    texts = [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("src/**/*.py")]
+    by_name = re.compile(r"""install (-\S+ )*['"]?billet|billet[-_]moe\[""")
+    assert root / "docs" / "models.md" in texts
+    assert not [path for path in texts if by_name.search(path.read_text())]
 
 
 def test_the_disk_must_hold_the_download_and_the_result(hub, monkeypatch):

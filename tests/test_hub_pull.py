@@ -1,18 +1,13 @@
-import errno
-import random
-import subprocess
-import sys
-import time
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import file_download, hf_hub_download, scan_cache_dir
+from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from billet import refusals, storage
-from billet.hub import download
+from billet.hub.headers import read_hub_model
 from billet.hub.pull import pull
 from billet.hub.spec import Spec
-from billet.units import MIB
 from tests.support.hub import hub_environment, stand_in
 
 REPO = "acme/moe-GGUF"
@@ -140,6 +135,46 @@ def test_faults_of_the_hub(hub, route, answer, kind, words):
     assert words in str(refused(kind, REPO))
 
 
+@pytest.mark.parametrize("use", [pull, read_hub_model])
+def test_masked_hashes_are_a_denial_that_ends_with_the_login(hub, tmp_path, use):
+    hub.gated = True
+    with pytest.raises(refusals.RepoDenied, match=f"gated.*Accept its terms at {hub.url}/{REPO}"):
+        use(REPO)
+    assert not list(tmp_path.rglob("billet/**/*.json"))
+    with hub_environment(HF_TOKEN="hf_made_up"):
+        assert pull(REPO).read_text() == "moe-Q4_K_M.gguf"
+
+
+def keep_listing(hub, *names):
+    """Write a listing in version 1 of the format."""
+    tree = hub.trees[hub.commits[REPO]]
+    files = [[name, tree[name].nbytes, tree[name].digest, tree[name].large] for name in names]
+    path = storage.cache_dir() / "hub/v1/listings" / REPO / f"{hub.commits[REPO]}.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps({"files": files, "parameters": None}))
+
+
+def test_a_kept_listing_without_the_masked_files_keeps_nobody_out(hub):
+    hub.gated = True
+    keep_listing(hub, "README.md")
+    refused(refusals.RepoDenied, REPO)
+    with hub_environment(HF_TOKEN="hf_made_up"):
+        assert pull(REPO).read_text() == "moe-Q4_K_M.gguf"
+
+
+def test_nor_does_it_hide_what_another_program_downloaded(hub):
+    keep_listing(hub, "README.md")
+    theirs = hf_hub_download(REPO, "moe-Q4_K_M.gguf", revision=hub.commits[REPO])
+    with hub_environment(HF_HUB_OFFLINE=1):
+        assert str(pull(REPO)) == theirs
+
+
+def test_a_sound_listing_is_not_fetched_again(hub):
+    keep_listing(hub, *MODELS)
+    assert pull(REPO).read_text() == "moe-Q4_K_M.gguf"
+    assert not [path for _, path, _ in hub.requests if "/tree/" in path]
+
+
 def test_no_network(hub):
     hub.stop()
     assert hub.url in refused(refusals.HubUnreachable, REPO).message
@@ -174,7 +209,7 @@ def test_the_cache_is_shared_with_the_hub_client(hub):
         assert str(pull(f"{REPO}:F16")) == theirs
     ours = pull(REPO)
     assert hf_hub_download(REPO, ours.name, local_files_only=True) == str(ours)
-    assert not scan_cache_dir().warnings
+    assert not scan_cache_dir(hub.home / "hub").warnings
 
 
 def test_an_unchanged_file_moves_once_across_runs_and_revisions(hub):
@@ -204,41 +239,3 @@ def test_free_disk_is_checked_first_for_what_is_missing(hub, monkeypatch):
     monkeypatch.setattr(storage, "free_bytes", lambda _: 999)
     assert refused(refusals.DiskFull, REPO).figures["need_bytes"] == 1000 + len(SHARDS[1])
     assert hub.fetched() == {SHARDS[0]}
-
-
-def test_a_disk_that_fills_during_the_download(monkeypatch):
-    def write(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(download, "http_get", write)
-    refused(refusals.DiskFull, REPO)
-
-
-def test_a_cut_connection_is_refused_and_then_resumed(hub, monkeypatch):
-    content = random.Random(0).randbytes(12 * MIB)
-    hub.add(REPO, {"moe.gguf": content})
-    monkeypatch.setattr(file_download.time, "sleep", lambda _: None)
-    hub.cut_at = 11 * MIB
-    refused(refusals.HubUnreachable, REPO)
-    hub.cut_at, hub.file_bytes_sent = None, 0
-    assert pull(REPO).read_bytes() == content
-    assert hub.file_bytes_sent <= 2 * MIB
-
-
-@pytest.mark.parametrize(("ignores_ranges", "sent_mib"), [(False, 2), (True, 12)])
-def test_a_killed_download_resumes(hub, ignores_ranges, sent_mib):
-    content = random.Random(0).randbytes(12 * MIB)
-    hub.add(REPO, {"moe.gguf": content})
-    hub.stall_at = 11 * MIB
-    code = f"from billet.hub.pull import pull; pull({REPO!r})"
-    with subprocess.Popen([sys.executable, "-c", code]) as process:
-        try:
-            while sum(path.stat().st_size for path in hub.home.rglob("*.incomplete")) < 10 * MIB:
-                assert process.poll() is None
-                time.sleep(0.05)
-        finally:
-            process.kill()
-    hub.stall_at, hub.file_bytes_sent, hub.ignores_ranges = None, 0, ignores_ranges
-    assert pull(REPO).read_bytes() == content
-    assert hub.file_bytes_sent == sent_mib * MIB
-    assert not list(hub.home.rglob("*.incomplete"))

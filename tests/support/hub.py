@@ -53,6 +53,10 @@ class Hub(ThreadingHTTPServer):
         self.file_bytes_sent = 0
         self.api_answer = None  # (status, headers, body), in place of the API's own
         self.file_answer = None  # the same for files
+        self.download_answer = None  # the same for their GET alone
+        self.gated = False  # without a token, hashes are masked and files denied
+        self.cdn = None  # another server, to which large files are redirected
+        self.most_bytes = 50 * 10**9  # that the real Hub's CDN sends in one answer
         self.ignores_ranges = False
         self.cut_at = None  # the offset in a file at which the connection drops
         self.stall_at = None  # the offset in a file at which it hangs until `released`
@@ -75,7 +79,19 @@ class Hub(ThreadingHTTPServer):
         paths = (path for method, path, _ in self.requests if method == "GET")
         return {path.split("/", 5)[5] for path in paths if "/resolve/" in path}
 
+    def add_cdn(self):
+        """Serve the large files from another origin, which counts its own traffic."""
+        self.cdn = Hub(self.home).start()
+        self.cdn.commits, self.cdn.trees = self.commits, self.trees
+        return self.cdn
+
+    def start(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
     def stop(self):
+        if self.cdn:
+            self.cdn.stop()
         self.released.set()
         self.shutdown()
         self.server_close()
@@ -90,15 +106,20 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path, self.headers))
         api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/tree/(\w+))?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)", path)
+        locked = hub.gated and "Authorization" not in self.headers
         with suppress(ConnectionError):
             if fault := hub.api_answer if api else hub.file_answer:
                 self.answer(*fault)
             elif not (route := api or file) or route[1] not in hub.commits:
                 self.answer(401, {"X-Error-Message": "Invalid username or password."})
+            elif file and locked:
+                self.answer(401, {"X-Error-Code": "GatedRepo"})
+            elif file and hub.download_answer and self.command == "GET":
+                self.answer(*hub.download_answer)
             elif file:
                 self.send_file(file[2], hub.trees[file[2]][file[3]])
             elif api[2]:
-                self.send_json([_listing(*item) for item in hub.trees[api[2]].items()])
+                self.send_json([_listing(*item, locked) for item in hub.trees[api[2]].items()])
             else:
                 self.send_json({"id": api[1], "sha": hub.commits[api[1]]})
 
@@ -107,7 +128,8 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self, status, headers, body=b""):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -118,11 +140,18 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, commit, entry):
         hub = self.server
         headers = {"X-Repo-Commit": commit, "ETag": f'"{entry.digest}"'}
+        if hub.cdn and entry.large:
+            linked = {"X-Linked-ETag": headers.pop("ETag"), "X-Linked-Size": entry.nbytes}
+            self.answer(302, headers | linked | {"Location": hub.cdn.url + self.path})
+            return
         status, start, end = 200, 0, entry.nbytes
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if span and not hub.ignores_ranges:
             status, start, end = 206, int(span[1]), min(int(span[2] or end) + 1, end)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{entry.nbytes}"
+        if self.command == "GET" and end - start > hub.most_bytes:
+            self.answer(400, {})
+            return
         self.answer(status, headers | {"Content-Length": end - start})
         if self.command == "HEAD":
             return
@@ -136,10 +165,11 @@ class _Handler(BaseHTTPRequestHandler):
             hub.released.wait()
 
 
-def _listing(name, entry):
+def _listing(name, entry, masked):
     listing = {"type": "file", "path": name, "size": entry.nbytes, "oid": entry.digest[:40]}
     if entry.large:
-        listing["lfs"] = {"oid": entry.digest, "size": entry.nbytes, "pointerSize": 134}
+        digest = "*" * 64 if masked else entry.digest
+        listing["lfs"] = {"oid": digest, "size": entry.nbytes, "pointerSize": 134}
     return listing
 
 
@@ -164,8 +194,7 @@ def hub_environment(**variables):
 @contextmanager
 def stand_in(folder):
     """A running `Hub` that is the only one in reach, with empty caches in `folder` and no token."""
-    hub = Hub(folder / "hf")
-    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    hub = Hub(folder / "hf").start()
     inherited = [name for name in os.environ if re.match(r"(?i)HF_|HUGGING|\w+_proxy$", name)]
     variables = dict.fromkeys(inherited) | {
         "HF_ENDPOINT": hub.url,

@@ -62,7 +62,7 @@ def _require_converter(repo: str) -> None:
     if missing := [package for package in _PACKAGES if not find_spec(package)]:
         raise ConverterMissing(
             f"{repo} has safetensors weights, and converting them needs {', '.join(missing)}.",
-            "Install the extra (`pip install 'billet-moe[convert]'`), or choose a GGUF repository.",
+            "Run `pip install '.[convert]'` in billet's clone, or choose a GGUF repository.",
             missing=missing,
         )
 

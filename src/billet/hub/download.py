@@ -1,25 +1,27 @@
 """Files into the Hub's cache, resumed across runs.
 
-`hf_hub_download` discards a partial file when it is interrupted. So the client's `http_get`
-appends to a partial file that stays, and `hf_hub_download` only links the finished blob.
+`hf_hub_download` discards a partial file when it is interrupted. So weights are appended to a
+partial file that stays, and `hf_hub_download` only links the verified blob.
 """
 
+import errno
 import hashlib
+import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 
-from filelock import FileLock
+from filelock import Timeout
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from billet.hub.errors import TRY_AGAIN, asking_hub
+from billet.hub.partials import blob_lock, held_bytes, partial_path
 from billet.hub.revision import File, Revision, is_whole
-from billet.refusals import HubUnreachable
+from billet.hub.transfer import append_rest
+from billet.refusals import DiskFull, HubUnreachable
 from billet.storage import replace_text, require_space, writing_to
-from billet.terminal import say
+from billet.terminal import say, warn
 from billet.units import format_size
 
 _CONNECTIONS = 4
@@ -28,7 +30,7 @@ _CONNECTIONS = 4
 def missing_bytes(revision: Revision, files: Sequence[File]) -> int:
     """What is left to download."""
     return sum(
-        file.nbytes - _partial_bytes(revision, file)
+        file.nbytes - held_bytes(revision, file)
         for file in _absent(revision, files)
         if not is_whole(revision.blob(file), file)
     )
@@ -55,34 +57,35 @@ def _absent(revision: Revision, files: Sequence[File]) -> list[File]:
 
 def _download_file(revision: Revision, file: File) -> None:
     blob = revision.blob(file)
-    lock = revision.folder.parent / ".locks" / revision.folder.name / f"{file.digest}.lock"
     with asking_hub(revision.repo):
         # This call meets a denial or a rate limit at once; those below wait and retry.
         get_hf_file_metadata(revision.url(file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        with FileLock(lock):
+        with _turn(revision, file):
             for path in (blob, revision.path(file)):
                 if not is_whole(path, file):
                     path.unlink(missing_ok=True)
-            # The Hub serves the very largest files through Xet only, which does not resume.
-            if file.large and file.nbytes <= constants.MAX_HTTP_DOWNLOAD_SIZE and not blob.exists():
-                _resume(revision, file)
+            if file.large and not blob.exists() and not revision.path(file).exists():
+                _make_blob(revision, file)
         hf_hub_download(revision.repo, file.name, revision=revision.commit)
 
 
-def _resume(revision: Revision, file: File) -> None:
-    path = _partial(revision, file)
-    with path.open("a+b") as stream:
-        stream.seek(stream.truncate(_partial_bytes(revision, file)))
-        http_get(
-            revision.url(file),
-            stream,
-            resume_size=stream.tell(),
-            headers=build_hf_headers(),
-            expected_size=file.nbytes,
-            displayed_filename=file.name,
-        )
-        stream.seek(0)
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+def _turn(revision: Revision, file: File) -> AbstractContextManager[object]:
+    lock = blob_lock(revision, file.digest)
+    try:
+        return lock.acquire(timeout=1)
+    except Timeout:
+        say(f"Waiting for another download of {file.name}")
+        return lock.acquire()
+
+
+def _make_blob(revision: Revision, file: File) -> None:
+    path = partial_path(revision, file)
+    resumed = held_bytes(revision, file) > 0
+    digest = _complete(revision, file)
+    if digest != file.digest and resumed:
+        warn(f"{file.name} has the wrong SHA-256 after resuming, so it starts again.")
+        path.unlink()
+        digest = _complete(revision, file)
     if digest != file.digest:
         path.unlink()
         raise HubUnreachable(
@@ -94,12 +97,23 @@ def _resume(revision: Revision, file: File) -> None:
     path.replace(revision.blob(file))
 
 
-def _partial(revision: Revision, file: File) -> Path:
-    return revision.blob(file).with_suffix(".incomplete")
-
-
-def _partial_bytes(revision: Revision, file: File) -> int:
+def _complete(revision: Revision, file: File) -> str:
+    """Fill the partial file, and return the SHA-256 of what the disk then holds."""
     try:
-        return min(_partial(revision, file).stat().st_size, file.nbytes)
-    except OSError:
-        return 0
+        with partial_path(revision, file).open("a+b") as stream:
+            if stream.tell() > file.nbytes:
+                stream.seek(stream.truncate(file.nbytes))
+            append_rest(revision, file, stream)
+            stream.seek(0)
+            say(f"Verifying {file.name}")
+            os.fsync(stream.fileno())  # a blob is trusted by its size, after a power cut too
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise DiskFull(
+            f"{file.name} has {format_size(file.nbytes)}, "
+            f"and no file in {revision.folder} can be that large.",
+            "Point HF_HOME at another file system (FAT32 ends at 4 GiB), or raise `ulimit -f`.",
+            need_bytes=file.nbytes,
+        ) from error

@@ -34,6 +34,15 @@ def asking_hub(repo: str) -> Iterator[None]:
         raise _refusal(repo, error) from error
 
 
+def gated(repo: str, sign: str, **figures: int) -> RepoDenied:
+    return RepoDenied(
+        f"{repo} is gated ({sign}).",
+        f"Accept its terms at {constants.ENDPOINT}/{repo}, then {_LOG_IN}.",
+        repo=repo,
+        **figures,
+    )
+
+
 def _refusal(repo: str, error: BaseException) -> Refusal:
     if isinstance(error, errors.HfHubHTTPError):
         return _status_refusal(repo, error)
@@ -55,11 +64,7 @@ def _status_refusal(repo: str, error: errors.HfHubHTTPError) -> Refusal:
     status, headers = error.response.status_code, error.response.headers
     figures = {"repo": repo, "http_status": status}
     if isinstance(error, errors.GatedRepoError):
-        return RepoDenied(
-            f"{repo} is gated (HTTP {status}).",
-            f"Accept its terms at {constants.ENDPOINT}/{repo}, then {_LOG_IN}.",
-            **figures,
-        )
+        return gated(repo, f"HTTP {status}", http_status=status)
     # To a stranger the Hub answers 401 for private and absent repositories alike.
     hidden = status == HTTPStatus.UNAUTHORIZED and "credentials" not in (error.server_message or "")
     if hidden or status == HTTPStatus.NOT_FOUND:

@@ -5,6 +5,7 @@ from pathlib import Path
 from billet.hub.choice import Conversion, choose, choose_projector
 from billet.hub.convert import convert
 from billet.hub.download import download
+from billet.hub.partials import remove_dead_partials
 from billet.hub.revision import Revision, with_revision
 from billet.hub.spec import Spec
 
@@ -17,6 +18,8 @@ def pull(spec: str, *, projector: bool = True) -> Path:
 
 def _pull(revision: Revision, quant: str | None, projector: bool) -> Path:
     choice = choose(revision, quant)
+    if revision.online:
+        remove_dead_partials(revision)  # first, as they may fill the disk
     if isinstance(choice, Conversion):
         return convert(revision, choice)
     download(revision, (*choice, *(choose_projector(revision, choice[0]) if projector else ())))

@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url
 from huggingface_hub.file_download import repo_folder_name
 
 from billet.hub import records
-from billet.hub.errors import TRY_AGAIN, asking_hub
+from billet.hub.errors import TRY_AGAIN, asking_hub, gated
 from billet.refusals import (
     HubUnreachable,
     MissingShard,
@@ -96,11 +96,13 @@ def _current(repo: str) -> Revision:
         if listed := _listed(repo, commit, online=True):
             return listed
         entries = list(api.list_repo_tree(repo, revision=commit, recursive=True))
-    found = (
+    found = [
         File(e.path, e.size, e.lfs.sha256 if e.lfs else e.blob_id, large=bool(e.lfs))
         for e in entries
         if isinstance(e, RepoFile)
-    )
+    ]
+    if any(set(file.digest) == {"*"} for file in found):
+        raise gated(repo, "the Hub masks its files' hashes")
     files = tuple(sorted(filter(_stays_in_cache, found), key=lambda file: file.name))
     parameters = info.safetensors.total if info.safetensors else None
     record = {"files": [astuple(file) for file in files], "parameters": parameters}
@@ -117,12 +119,18 @@ def _stays_in_cache(file: File) -> bool:
     )
 
 
+def listed_revisions(repo: str) -> list[Revision]:
+    """Those that billet has listed, the newest first."""
+    listings = _newest_first(_listings(repo), "*.json")
+    return list(filter(None, (_listed(repo, listing.stem) for listing in listings)))
+
+
 def _cached(repo: str) -> Iterator[Revision]:
     """Revisions that billet has listed, then those that other programs have downloaded."""
-    listings = _newest_first(_listings(repo), "*.json")
-    yield from filter(None, (_listed(repo, listing.stem) for listing in listings))
+    listed = listed_revisions(repo)
+    yield from listed
     for snapshot in _newest_first(_hub_folder(repo) / "snapshots", "*"):
-        if not (_listings(repo) / f"{snapshot.name}.json").exists():
+        if all(revision.commit != snapshot.name for revision in listed):
             files = tuple(
                 File(str(path.relative_to(snapshot)), path.stat().st_size, "", large=False)
                 for path in sorted(snapshot.rglob("*"))
@@ -136,6 +144,8 @@ def _listed(repo: str, commit: str, *, online: bool = False) -> Revision | None:
     if record is None:
         return None
     files = tuple(File(*fields) for fields in record["files"])
+    if not any(file.large for file in files):
+        return None  # version 1 may hold a gated repository's listing, less the masked files
     return Revision(repo, commit, files, record["parameters"], online)
 
 
