@@ -9,7 +9,7 @@ import pytest
 
 from billet.engine.devices import list_devices
 from billet.joining.offer import ask_offer
-from tests.support.netns import FLAGS, PROMPT
+from tests.support.netns import FLAGS
 from tests.support.servers import billet_server, free_port, run_billet
 from tests.test_joining import billet_node
 
@@ -61,7 +61,7 @@ def test_a_files_card_is_served_on_the_engines_device(vulkan_engine, tiny, tmp_p
     with billet_server("-m", tiny("gpt-oss"), *FLAGS, "--machine", file, *flags) as server:
         folder, arguments = program_of(server)
         assert folder == str(vulkan_engine.folder) and "-dev Vulkan0 " in arguments
-        assert server.complete(PROMPT, 2)["tokens_predicted"] == 2
+        assert server.complete([3], 2)["tokens_predicted"] == 2
 
 
 @pytest.mark.parametrize("flags", [("-dev", "none"), ("--card-budget", "0"), ("--gpu-api", "none")])
