@@ -36,11 +36,13 @@ def build(engine, targets, *options):
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_under_sanitizers(engine, tmp_path, sanitizers):
     flags = f"-O0 -g1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
-    programs = build(engine, ["test-io", "test-backend"], f"-DCMAKE_CXX_FLAGS_RELEASE={flags}")
+    names = ["test-io", "test-backend", "test-card"]
+    programs = build(engine, names, f"-DCMAKE_CXX_FLAGS_RELEASE={flags}")
     # Older sanitizers cannot cope with how far newer kernels randomize addresses.
     # Nor do they see the synchronization inside OpenMP.
     prefix = ["setarch", platform.machine(), "-R", "env", "OMP_THREAD_LIMIT=1"]
-    for program, tests in (("test-io", "test_io.cpp"), ("test-backend", "test_backend.cpp")):
+    for program in names:
+        tests = f"{program.replace('-', '_')}.cpp"
         command = [*prefix, programs / program]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-5000:]
@@ -51,7 +53,9 @@ def test_cross_compiles_for_aarch64(engine):
     compiler = shutil.which("aarch64-linux-gnu-g++") or pytest.skip("no aarch64-linux-gnu-g++")
     # The engine's libraries are for this processor, so what links to them is only compiled.
     objects = [
-        "native/CMakeFiles/billet.dir/config.cpp.o",
+        "native/CMakeFiles/billet-config.dir/config.cpp.o",
+        "native/CMakeFiles/billet-check.dir/check.cpp.o",
+        "native/CMakeFiles/billet-devices.dir/devices.cpp.o",
         "native/CMakeFiles/billet.dir/entry.cpp.o",
         "native/CMakeFiles/billet-measure.dir/measure.cpp.o",
     ]

@@ -115,7 +115,7 @@ def test_pinned_layers_take_turns_and_pay_a_split():
 
 def test_metal_computes_the_arena_in_place():
     terms = with_card(1, card(api=Api.METAL, unified=True))
-    mapped = replace(terms, cards=(replace(terms.cards[0], maps_arena=True),))
+    mapped = replace(terms, cards=(replace(terms.cards[0], in_place=True),))
     assert step_s(mapped) == pytest.approx(0.2 * MS)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from billet.api import MachineSource, resolve_machine, stated_machine
 from billet.engine.build import Engine, describe_engine, ensure_engine
+from billet.engine.check import Failure, first_failure, without_way
 from billet.engine.devices import device_names, list_devices, warn_if_unseen
 from billet.engine.launch import check_extra_flags
 from billet.engine.needs import engine_needs
@@ -103,11 +104,15 @@ def loaded(
     engine: Engine, job: Job, folder: Path, planned: Callable[[Plan], None], *, quiet: bool = False
 ) -> Iterator[Loaded]:
     """Join the nodes, plan, and have the server ready for as long as the block lasts."""
-    local, request = _local_machine(job, list_devices(engine).devices)
+    listing = list_devices(engine)
+    local, request = _local_machine(job, listing.devices)
     job, counters = replace(job, request=request), folder / "counters"
 
     def make(machine: Machine) -> Plan:
-        return _plan_to_load(engine, job, machine, folder)
+        plan = _plan_to_load(engine, job, machine, folder)
+        if failure := first_failure(engine, listing, plan.placement, folder):
+            return _after(failure, lambda: make(without_way(machine, failure)))
+        return plan
 
     with joined_plan(engine, job.targets, local, make, fixed=job.room_is_stated) as (plan, used):
         planned(plan)
@@ -206,6 +211,17 @@ def _local_machine(job: Job, devices: Sequence[Device] | None) -> tuple[Machine,
         for node in machine.nodes[:1]
     ]
     return with_chosen_cards(replace(machine, nodes=tuple(nodes)), job.request)
+
+
+def _after(failure: Failure, plan_again: Callable[[], Plan]) -> Plan:
+    """The plan or the refusal that follows from a failed check, and says so."""
+    try:
+        plan = plan_again()
+    except Refusal as refusal:
+        raise type(refusal)(
+            f"{failure} {refusal.message}", refusal.remedy, **refusal.figures
+        ) from refusal
+    return replace(plan, warnings=(str(failure), *plan.warnings))
 
 
 def _plan_to_load(engine: Engine, job: Job, machine: Machine, folder: Path) -> Plan:

@@ -11,3 +11,6 @@ target_link_libraries(test-io PRIVATE billet-io)
 
 add_executable(test-backend test_backend.cpp)
 target_link_libraries(test-backend PRIVATE billet-core)
+
+add_executable(test-card test_card.cpp)
+target_link_libraries(test-card PRIVATE billet-core)

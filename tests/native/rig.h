@@ -13,19 +13,25 @@
 #include <random>
 
 #include "check.h"
+#include "fake_card.h"
 #include "plugin.h"
 
 constexpr int kExperts = 24, kUsed = 4;
 constexpr int64_t kWidth = 256, kHidden = 256;
 
 enum class Shape { Split, MergedWithScales, Biases, ClampedByHand, CutByAnAdapter, NoGate };
+constexpr Shape kShapes[] = {Shape::Split,         Shape::MergedWithScales, Shape::Biases,
+                             Shape::ClampedByHand, Shape::CutByAnAdapter,   Shape::NoGate};
+const std::vector<int32_t> kHot = {9, 13, 17, 22, 23};
 
 class Rig {
 public:
     static constexpr const char * kPath = "experts.bin";
 
-    // `adjust` may change the plan, which starts with an arena of `slots`.
-    Rig(Shape shape, size_t slots, const std::function<void(billet::Config &)> & adjust = {})
+    // `adjust` may change the plan, which starts with an arena of `slots`. A block divides no Q6_K
+    // expert of this size, so `down` decides whether experts sit alike in their slots.
+    Rig(Shape shape, size_t slots, const std::function<void(billet::Config &)> & adjust = {},
+        ggml_type down = GGML_TYPE_Q6_K)
         : shape_(shape), weights_(ggml_init({1 << 20, nullptr, true})), cpu_(ggml_backend_cpu_init()) {
         billet::Config config;
         config.files = {kPath};
@@ -37,7 +43,7 @@ public:
         if (!merged && shape != Shape::NoGate) {
             add_stack(config, "gate", GGML_TYPE_Q8_0, kWidth, kHidden);
         }
-        add_stack(config, "down", GGML_TYPE_Q6_K, kHidden, kWidth);
+        add_stack(config, "down", down, kHidden, kWidth);
         std::ofstream(kPath, std::ios::binary) << file_;
         config.pools = {{slots, 0}};
         for (const billet::Stack & stack : config.layers[0].stacks) {
@@ -48,7 +54,10 @@ public:
         }
         plugin_ = std::make_unique<billet::Plugin>(config);
         place_weights();
-        backend_.reset(ggml_backend_dev_init(&plugin_->device, nullptr));
+        if (!config.cards.empty()) {
+            stream_.reset(ggml_backend_dev_init(&fake::device, nullptr));
+        }
+        backend_.reset(ggml_backend_dev_init(&plugin_->fronts[0].device, nullptr));
         CHECK(backend_);
         ggml_backend_cpu_set_n_threads(cpu_.get(), 2);
     }
@@ -70,6 +79,14 @@ public:
         return !got.empty() && got == compute(false, x, order);
     }
 
+    // As the engine does when it sleeps or ends.
+    void free_the_model() {
+        backend_.reset();
+        stream_.reset();
+        ours_.reset();
+    }
+
+    fake::Card & card = fake::fresh_card();
     billet::Counters & counters() { return *plugin_->counters; }
     uint64_t expert_bytes() const { return plugin_->config.layers[0].expert_bytes(); }
 
@@ -86,7 +103,7 @@ private:
         const size_t offset = file_.size() + 96, bytes = ggml_row_size(type, columns) * rows;
         file_.resize(offset + bytes * kExperts);
         static std::map<std::string, std::string> quantized;  // that takes long under a sanitizer
-        std::string & data = quantized[kind];
+        std::string & data = quantized[kind + ggml_type_name(type)];
         if (data.empty()) {
             data.resize(bytes * kExperts);
             ggml_quantize_chunk(type, normal(size_t(columns * rows * kExperts)).data(), data.data(),
@@ -101,7 +118,7 @@ private:
     void place_weights() {
         ggml_context * context = weights_.get();
         zeros_ = std::make_unique<billet::Pages>(file_.size());
-        ours_.reset(ggml_backend_dev_buffer_from_host_ptr(&plugin_->device, zeros_->data,
+        ours_.reset(ggml_backend_dev_buffer_from_host_ptr(&plugin_->fronts[0].device, zeros_->data,
                                                           zeros_->size, 0));
         for (const billet::Stack & stack : plugin_->config.layers[0].stacks) {
             for (const bool ours : {false, true}) {
@@ -167,16 +184,23 @@ private:
         ggml_tensor * sorted = ggml_new_tensor_2d(c, GGML_TYPE_I32, kExperts, tokens);
         ggml_set_input(input);
         ggml_set_input(sorted);
-        ggml_tensor * ids = ggml_view_2d(c, sorted, kUsed, tokens, sorted->nb[1], 0);
+        ggml_tensor * chosen = ggml_cont(c, sorted);
+        ggml_tensor * ids = ggml_view_2d(c, chosen, kUsed, tokens, chosen->nb[1], 0);
         ggml_tensor * x = ggml_reshape_3d(c, ggml_neg(c, input), kWidth, 1, tokens);
         const auto & stacks = stacks_[ours];
         ggml_tensor * result = ggml_neg(c, ggml_mul_mat_id(c, stacks.back(), hidden(c, stacks, x, ids), ids));
         ggml_cgraph * graph = ggml_new_graph(c);
-        ggml_build_forward_expand(graph, result);
+        for (ggml_tensor * node : {ids, x, result}) {
+            ggml_build_forward_expand(graph, node);
+        }
 
-        ggml_backend_t backends[] = {backend_.get(), cpu_.get()};
+        ggml_backend_t backends[] = {stream_.get(), backend_.get(), cpu_.get()};
+        const int first = !ours ? 2 : stream_ ? 0 : 1;
         const ggml_backend_sched_ptr scheduler(
-            ggml_backend_sched_new(backends + !ours, nullptr, 1 + ours, 256, false, false));
+            ggml_backend_sched_new(backends + first, nullptr, 3 - first, 256, false, false));
+        for (ggml_tensor * routing : {x->src[0], chosen}) {
+            ggml_backend_sched_set_tensor_backend(scheduler.get(), routing, backends[first == 0 ? 0 : 2]);
+        }
         CHECK(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
         ggml_backend_tensor_set(input, values.data(), 0, ggml_nbytes(input));
         ggml_backend_tensor_set(sorted, order.data(), 0, ggml_nbytes(sorted));
@@ -195,8 +219,8 @@ private:
     std::unique_ptr<billet::Plugin> plugin_;
     std::unique_ptr<billet::Pages> zeros_;
     ggml_context_ptr weights_;
-    ggml_backend_ptr cpu_, backend_;
     ggml_backend_buffer_ptr ours_, plain_;
+    ggml_backend_ptr cpu_, backend_, stream_;
     std::vector<ggml_tensor *> stacks_[2];
     ggml_tensor *scales_, *biases_;
 };

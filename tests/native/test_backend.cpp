@@ -6,17 +6,6 @@
 
 namespace {
 
-constexpr Shape kShapes[] = {Shape::Split,         Shape::MergedWithScales, Shape::Biases,
-                             Shape::ClampedByHand, Shape::CutByAnAdapter,   Shape::NoGate};
-const std::vector<int32_t> kHot = {9, 13, 17, 22, 23};
-
-// The CPU stands in for a card that holds the first `ids`.
-auto card(int ids, int64_t stream_tokens = 0, bool maps_arena = false) {
-    return [=](billet::Config & config) {
-        config.cards = {{"CPU", {{0, 0, ids}}, stream_tokens, maps_arena}};
-    };
-}
-
 void every_chain_equals_the_cpu() {
     for (const Shape shape : kShapes) {
         for (const size_t slots : {1, 5, kExperts}) {
@@ -59,35 +48,24 @@ void a_failed_read_fails_every_later_graph() {
     CHECK(!rig.agrees(1, kHot));
 }
 
-void a_card_computes_its_ids_and_streams_prompts() {
+void experts_that_sit_alike_are_one_stack() {
     for (const Shape shape : kShapes) {
-        Rig rig(shape, 5, card(8, 32));
-        CHECK(rig.agrees(31) && rig.counters().streamed == 0);
-        CHECK(rig.counters().card_pairs > 0 && rig.counters().host_pairs > 0);
-        CHECK(rig.agrees(90) && rig.counters().streamed >= kExperts - 8);
+        Rig rig(shape, kExperts, {}, GGML_TYPE_Q4_K);
+        for (const int tokens : {70, 1, 3, 8, 70}) {
+            CHECK(rig.agrees(tokens));
+        }
     }
 }
 
-void a_card_that_maps_the_arena_copies_nothing() {
-    Rig rig(Shape::Biases, 5, card(8, 32, true));
-    CHECK(rig.agrees(1) && rig.agrees(90) && rig.counters().streamed == 0);
-}
-
-void hot_experts_move_onto_the_card() {
-    for (const bool whole : {false, true}) {
-        Rig rig(Shape::MergedWithScales, whole ? kExperts - 6 + 1 : 5, [&](billet::Config & config) {
-            card(6)(config);
-            config.residency = true;
-            config.preload = whole;
-        });
-        for (int step = 0; step < 5000 && rig.counters().moves < kHot.size(); step++) {
-            CHECK(rig.agrees(1, kHot));
-            std::this_thread::yield();
+void steady_decode_builds_no_graph() {
+    for (const ggml_type down : {GGML_TYPE_Q6_K, GGML_TYPE_Q4_K}) {
+        Rig rig(Shape::Biases, 9, {}, down);
+        CHECK(rig.agrees(1));
+        const uint64_t built = rig.counters().graphs_built;
+        for (int step = 0; step < 20; step++) {
+            CHECK(rig.agrees(1));
         }
-        const uint64_t on_host = rig.counters().host_pairs;
-        CHECK(rig.agrees(9, kHot) && rig.counters().host_pairs == on_host);
-        CHECK(rig.agrees(90));  // those that left the card are served too
-        CHECK(!whole || rig.counters().misses + rig.counters().evictions == 0);
+        CHECK(built > 0 && rig.counters().graphs_built == built);
     }
 }
 
@@ -124,9 +102,8 @@ int main() {
     RUN(a_prompt_reads_each_expert_once);
     RUN(a_prompt_keeps_the_hot_set);
     RUN(a_failed_read_fails_every_later_graph);
-    RUN(a_card_computes_its_ids_and_streams_prompts);
-    RUN(a_card_that_maps_the_arena_copies_nothing);
-    RUN(hot_experts_move_onto_the_card);
+    RUN(experts_that_sit_alike_are_one_stack);
+    RUN(steady_decode_builds_no_graph);
     RUN(a_warm_start_loads_the_most_used);
     RUN(the_arena_shrinks_and_grows_while_it_serves);
 }

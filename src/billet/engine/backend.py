@@ -1,5 +1,6 @@
 """A placement, written out for the C++ backend (native/config.h)."""
 
+import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +12,9 @@ from billet.engine.usage import Usage, chances
 from billet.model.model import ExpertLayer, Tensor
 from billet.model.roles import Role
 from billet.planner.arena import demand_of
-from billet.planner.cards import capacity
 from billet.planner.placement import Placement
 from billet.planner.terms import terms_of
+from billet.planner.ways import can_hold
 from billet.predict.predictor import stream_tokens
 
 READERS = 4
@@ -58,7 +59,7 @@ def mapped_tensors(placement: Placement) -> list[Tensor]:
 
 
 def backend_config(
-    placement: Placement, devices: Sequence[str], counters: Path, trace: str, usage: Usage
+    placement: Placement, devices: Sequence[str], counters: Path, usage: Usage
 ) -> dict[str, Any]:
     """`devices` names the placement's cards."""
     setting = placement.setting
@@ -91,15 +92,17 @@ def backend_config(
         ],
         "mapped": _ranges(mapped_tensors(placement)),
         "copied": _ranges(copied_tensors(placement)),
-        "cards": _card_shares(placement, devices, positions),
+        "cards": _card_shares(placement, devices, positions, usage),
         "remotes": _remote_shares(placement, len(positions)),
+        "first_card": devices[0] if devices else "",
         "residency": placement.residency,
         "preload": not placement.host.paged_bytes and not setting.request.arena,
         "read_ahead": bool(placement.host.paged_bytes),
         "gating": gating(setting.model),
         "counters": str(counters),
         "starting": str(starting_marker(counters)),
-        "trace": trace,
+        "trace": os.environ.get("BILLET_TRACE", ""),
+        "timeline": os.environ.get("BILLET_TIMELINE", ""),
         "readers": READERS,
     }
 
@@ -120,33 +123,43 @@ def _stacks(layer: ExpertLayer) -> list[dict[str, Any]]:
 
 
 def _card_shares(
-    placement: Placement, devices: Sequence[str], positions: list[int]
+    placement: Placement, devices: Sequence[str], positions: list[int], usage: Usage
 ) -> list[dict[str, Any]]:
-    arena = placement.host.terms.get("arena", 0)
-    return [
-        {
-            "device": device,
-            "holdings": [
-                {"layer": layer, "first": 0, "count": placement.card_ids[position]}
-                for layer, position in enumerate(positions)
-                if position in card.routed
-            ],
-            "stream_tokens": stream_tokens(terms_of(placement), index) or 0,
-            "maps_arena": card.card.unified and card.need_bytes + arena <= capacity(card.card),
-        }
-        for index, (card, device) in enumerate(zip(placement.cards, devices, strict=True))
-    ]
+    """Each card that has layers of the backend's. With none, the CPU computes in host memory."""
+    setting, shares = placement.setting, []
+
+    def ids_of(position: int) -> list[int]:
+        """The most used, if they may move anyway. Otherwise the same in every run."""
+        ids = list(range(setting.local_ids))
+        if placement.residency and (uses := usage.get(setting.weights.routed[position].index)):
+            ids.sort(key=lambda expert: -uses[expert])
+        return sorted(ids[: placement.card_ids[position]])
+
+    for index, (card, device) in enumerate(zip(placement.cards, devices, strict=True)):
+        own = [(layer, at) for layer, at in enumerate(positions) if at in card.routed]
+        if own and can_hold(setting.cards):
+            spills = any(placement.card_ids[at] < setting.local_ids for _, at in own)
+            tokens = stream_tokens(terms_of(placement), index) or 0
+            streams = spills and not placement.in_place and tokens <= setting.context.ubatch
+            share = {
+                "device": device,
+                "holdings": [{"layer": layer, "ids": ids_of(at)} for layer, at in own],
+                "stream_tokens": tokens * streams,
+                "in_place": placement.in_place,
+            }
+            shares.append(share)
+    return shares
 
 
 def _remote_shares(placement: Placement, layers: int) -> list[dict[str, Any]]:
     shares, first = [], placement.setting.local_ids
-    for node, ids in zip(placement.remotes.nodes, placement.remotes.ids, strict=True):
-        if ids:
-            holdings = [{"layer": layer, "first": first, "count": ids} for layer in range(layers)]
+    for node, count in zip(placement.remotes.nodes, placement.remotes.ids, strict=True):
+        if ids := list(range(first, first + count)):
+            holdings = [{"layer": layer, "ids": ids} for layer in range(layers)]
             shares.append(
-                {"device": node.rpc, "holdings": holdings, "stream_tokens": 0, "maps_arena": False}
+                {"device": node.rpc, "holdings": holdings, "stream_tokens": 0, "in_place": False}
             )
-            first += ids
+            first += count
     return shares
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-_VERSION = 1
+_VERSION = 2
 _MOST_REMOTES = 7
-_SCALARS = 26
+_SCALARS = 34
 _LAYOUT = struct.Struct(f"={_SCALARS}Q{_MOST_REMOTES}Q{_MOST_REMOTES}QQ1024s")
 _WITHHELD, _WITHHELD_OFFSET = struct.Struct("=Q"), 8
 _CELL = struct.Struct("=I?BH")
 _DEVICES = (None, "card", "remote")
-_READ_FAILURE = 1
+_READ_FAILURE, _CARD_FULL = 1, 3
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,21 @@ class Counters:
     card_pairs: int
     streamed: int  # experts that went from the arena to a card for one batch
     moves: int  # experts that residency moved onto a card
+    in_place: int  # experts that a card computed where they lay in the arena
+    declined: int  # chains that a card could not compute, and left to the CPU
+    waits: int  # for a card, the scheduler's before each chain among them
+    copies: int  # to and from a card, while serving
+    bus_id_bytes: int  # in those copies: ids, and the numbers of rows
+    bus_row_bytes: int  # activations
+    bus_expert_bytes: int
+    graphs_built: int
     most_messages: int  # to and from the remotes in one chain
     link_bytes: int  # of the rows in those messages, over all chains
     awaited: tuple[int, ...]  # the remotes on which the engine is blocked now
     remote_pairs: tuple[int, ...]  # for each remote in use
     remote_messages: tuple[int, ...]  # a request and its reply are two
     read_failed: bool
+    card_full: bool
     failure: str | None
 
 
@@ -71,6 +80,7 @@ def read_counters(path: Path) -> Counters | None:
         tuple(remotes[:_MOST_REMOTES]),
         tuple(remotes[_MOST_REMOTES:]),
         failed == _READ_FAILURE,
+        failed == _CARD_FULL,
         failure.rstrip(b"\0").decode(errors="replace") if failed else None,
     )
 

@@ -1,6 +1,5 @@
 """A plan as llama-server's command line and environment."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,17 +71,11 @@ def prepare_launch(
 ) -> Launch:
     """Writes the backend's configuration beside `counters`, if the placement has the backend."""
     setting = placement.setting
-    names = device_names(engine, setting.cards)
-    # Equal cards compare equal, so a card's place in the machine is found by identity.
-    devices = [
-        next(name for name, card in zip(names, setting.cards, strict=True) if card is used.card)
-        for used in placement.cards
-    ]
+    devices = placed_devices(engine, placement)
     environment = server_environment()
     if placement.uses_backend:
-        trace = os.environ.get("BILLET_TRACE", "")
         config = counters.with_suffix(".json")
-        replace_json(config, backend_config(placement, devices, counters, trace, usage or {}))
+        replace_json(config, backend_config(placement, devices, counters, usage or {}))
         environment["GGML_BACKEND_PATH"] = str(engine.backend)
         environment["BILLET_BACKEND_CONFIG"] = str(config)
 
@@ -95,6 +88,17 @@ def prepare_launch(
     for at, flag in enumerate(extra):
         sizing += extra[at : at + 1 + _SIZING_FLAGS.get(flag, -1)]
     return Launch(sizing, _serving_arguments(placement, devices), environment)
+
+
+def placed_devices(engine: Engine, placement: Placement) -> list[str]:
+    """The engine's name for each card that `placement` uses."""
+    cards = placement.setting.cards
+    names = device_names(engine, cards)
+    # Equal cards compare equal, so a card's place in the machine is found by identity.
+    return [
+        next(name for name, card in zip(names, cards, strict=True) if card is used.card)
+        for used in placement.cards
+    ]
 
 
 def stock_launch(placement: Placement) -> Launch:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -28,6 +29,7 @@ from billet.planner.placement import Placement
 from billet.refusals import (
     BackendNotLoaded,
     BadAddress,
+    CardOutOfMemory,
     EngineFailed,
     NodeLost,
     PortInUse,
@@ -37,6 +39,10 @@ from billet.terminal import printable, stderr, warn
 
 _POLL_SECONDS = 0.05
 _WATCH_SECONDS = 0.25
+_CARD_FULL = re.compile(
+    r"(failed|unable) to allocate (CUDA|ROCm|Vulkan|MTL|RPC)\d\S* buffer( of size \d+)?"
+    r"|(CUDA|ROCm) error: out of memory"
+)
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,8 @@ class Server:
                     f"The server was stopped, because it {counters.failure}.",
                     "Check the drive and the model's files, then serve again.",
                 )
+            if counters.card_full:
+                raise _card_out_of_memory(counters.failure)
             raise EngineFailed(
                 f"The backend failed: {counters.failure}.", "The log of `billet serve` has more."
             )
@@ -130,6 +138,8 @@ class Server:
         log = "".join(self._log)
         if "unknown buffer type" in log:
             raise self._not_loaded()
+        if full := _CARD_FULL.search(log):
+            raise _card_out_of_memory(full[0])
         how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
         killed = status == -signal.SIGKILL
         log_is = "`billet serve` shows its log." if self._quiet else "Its log is above."
@@ -159,6 +169,13 @@ class Server:
             f"llama-server did not load billet's backend: {last_lines(''.join(self._log))}",
             "Delete the folder that `billet engine path` prints, then run `billet engine build`.",
         )
+
+
+def _card_out_of_memory(cause: str) -> CardOutOfMemory:
+    return CardOutOfMemory(
+        f"A card ran out of memory: {cause}.",
+        "Close other programs that use the card, or give a smaller --card-budget or -c.",
+    )
 
 
 def running(

@@ -22,23 +22,30 @@ else()
 endif()
 
 # What needs no ggml.
-add_library(billet-io STATIC model_file.cpp pages.cpp read_queue.cpp slot_pool.cpp)
+add_library(billet-io STATIC model_file.cpp pages.cpp read_queue.cpp slot_pool.cpp timeline.cpp)
 target_include_directories(billet-io PUBLIC .)
 target_compile_options(billet-io PUBLIC -Wall -Wextra -Wpedantic -Wshadow)
 target_link_libraries(billet-io PUBLIC Threads::Threads)
 
 add_library(billet-core STATIC
-    arena.cpp batch.cpp chain.cpp claims.cpp counters.cpp dealer.cpp device_store.cpp
-    kernels.cpp lane.cpp lookahead.cpp page_cache.cpp plugin.cpp residency.cpp shelves.cpp
-    slots.cpp upkeep.cpp)
+    arena.cpp batch.cpp bus.cpp card.cpp card_graph.cpp chain.cpp claims.cpp counters.cpp cpu.cpp
+    dealer.cpp device_store.cpp graph.cpp kernels.cpp lane.cpp lookahead.cpp page_cache.cpp
+    plugin.cpp residency.cpp shelves.cpp slot_memory.cpp slots.cpp staging.cpp stores.cpp
+    streams.cpp upkeep.cpp)
 target_include_directories(billet-core SYSTEM PUBLIC
     ${LLAMA_SOURCE}/ggml/include ${LLAMA_SOURCE}/ggml/src ${LLAMA_SOURCE}/vendor)
 target_link_directories(billet-core PUBLIC ${LLAMA_LIBRARIES})
 target_link_libraries(billet-core PUBLIC billet-io ggml ggml-cpu ggml-rpc ggml-base)
 
-add_library(billet MODULE config.cpp entry.cpp)
+add_library(billet-config OBJECT config.cpp)
+target_link_libraries(billet-config PUBLIC billet-core)
+
+add_library(billet MODULE entry.cpp)
 set_target_properties(billet PROPERTIES SUFFIX ".so")
-target_link_libraries(billet PRIVATE billet-core)
+target_link_libraries(billet PRIVATE billet-config)
+
+add_executable(billet-check check.cpp)
+target_link_libraries(billet-check PRIVATE billet-config)
 
 add_executable(billet-measure measure.cpp)
 target_link_libraries(billet-measure PRIVATE billet-core)

@@ -8,15 +8,14 @@ namespace {
 
 // The most misses that hold a slot at once. A prompt's waves recycle these, the coldest slots.
 constexpr size_t kWave = 16;
-// The rows that one call of the kernels may have, in a batch of fewer tokens than this.
-constexpr size_t kLeastRows = 64;
 
 }  // namespace
 
-Arena::Arena(const Config & config, const std::deque<ModelFile> & files, Counters & counters)
+Arena::Arena(const Config & config, const std::deque<ModelFile> & files, Counters & counters,
+             ggml_backend_dev_t card)
     : config_(config),
       counters_(counters),
-      slots_(config, files, counters),
+      slots_(config, files, counters, card),
       kernels_(config, counters) {}
 
 void Arena::note_uses(const Batch & batch) {
@@ -94,17 +93,16 @@ void Arena::finish(const Batch & batch) {
 // Computes jobs from the front of `ready_`, as many as keep the scratch to one row a token.
 void Arena::compute_some(const Batch & batch) {
     const size_t layer = batch.chain.layer;
-    const size_t most_rows = std::max(size_t(batch.tokens), kLeastRows);
     std::vector<HostExpert> experts;
-    for (size_t rows = 0; experts.size() < std::min(ready_.size(), kernels_.most_experts(batch));) {
+    for (size_t rows = 0; experts.size() < std::min(ready_.size(), kernels_.most_experts());) {
         const Job job = ready_[experts.size()];
         rows += job.group->pairs.size();
-        if (rows > most_rows && !experts.empty()) {
+        if (rows > batch.most_rows() && !experts.empty()) {
             break;
         }
         experts.push_back({job.group, slots_.data(layer, job.group->expert)});
     }
-    kernels_.compute(batch, slots_.pages(layer), experts);
+    kernels_.compute(batch, experts);
     for (size_t left = experts.size(); left > 0; left--, ready_.pop_front()) {
         const Job job = ready_.front();
         in_wave_ -= job.in_wave;

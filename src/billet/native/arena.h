@@ -11,7 +11,9 @@ namespace billet {
 
 class Arena : public Store {
 public:
-    Arena(const Config & config, const std::deque<ModelFile> & files, Counters & counters);
+    // `card` is the one that computes from the arena in place, if any does.
+    Arena(const Config & config, const std::deque<ModelFile> & files, Counters & counters,
+          ggml_backend_dev_t card);
 
     bool serves(size_t layer, int) const override { return config_.layers[layer].pool >= 0; }
     void start(const Batch & batch, const std::vector<const Group *> & groups) override;

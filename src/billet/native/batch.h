@@ -1,6 +1,7 @@
-// One call of a chain: its (token, slot) pairs by expert, and the way to their rows.
+// One call of a chain: its (token, slot) pairs by expert, and the way to their rows on the host.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "chain.h"
@@ -14,20 +15,40 @@ struct Group {
     std::vector<int64_t> pairs;
 };
 
+// Where the rows go that the CPU and the remotes compute.
+struct Results {
+    char * rows = nullptr;
+    int64_t * pairs = nullptr;  // if given, rows follow one another, and this lists their pairs
+    size_t count = 0;           // so far
+};
+
 class Batch {
 public:
-    // `spare` is memory that the batch may use, kept by the caller from call to call.
-    Batch(const Chain & chain, int experts, std::vector<std::vector<char>> & spare);
+    // Up to here a batch is a step of decoding: a card gives it the kernels of single rows.
+    static constexpr int64_t kFewTokens = 8;
+
+    // `ids` is a copy of the chain's on the host, with a token's at every `stride` bytes.
+    Batch(const Chain & chain, int experts, const char * ids, size_t stride);
+
+    // Says where the host has the data of an Input step's tensor.
+    void set_rows(size_t step, const char * data) { sources_[step] = data; }
+    void set_results(Results & results) { results_ = &results; }
+    bool has_rows() const { return std::count(sources_.begin(), sources_.end(), nullptr) == 0; }
 
     // Writes the group's rows of an Input or Table step, one after another, from `row` on.
     // Returns their end.
     char * gather(size_t step, const Group & group, char * row) const;
 
-    // Copies the group's result rows to where the engine expects them. Returns their end.
+    // Copies the group's rows to the results. Returns their end.
     const char * scatter(const Group & group, const char * row) const;
 
     // The part of the batch's tokens that chose the group's expert.
     double share(const Group & group) const { return double(group.pairs.size()) / double(tokens); }
+
+    int64_t pairs() const { return slots * tokens; }
+
+    // That the CPU or a card computes in one call, which keeps their scratch to one row a token.
+    size_t most_rows() const { return size_t(std::max<int64_t>(tokens, 64)); }
 
     const Chain & chain;
     const int64_t slots, tokens;
@@ -35,6 +56,7 @@ public:
 
 private:
     std::vector<const char *> sources_;  // for each step
+    Results * results_ = nullptr;
 };
 
 }  // namespace billet

@@ -1,5 +1,6 @@
 #include "chain.h"
 
+#include <ggml-backend.h>
 #include <ggml-impl.h>
 
 #include <algorithm>
@@ -54,7 +55,8 @@ private:
             const int input = lift(node->src[0]);
             const int bias = add({Step::Kind::Table, node->src[1], width});
             use_ids(node->src[2]);
-            sound &= node->src[1]->type == GGML_TYPE_F32 && ggml_is_contiguous(node->src[1]);
+            sound &= node->src[1]->type == GGML_TYPE_F32 && ggml_is_contiguous(node->src[1]) &&
+                     ggml_backend_buffer_is_host(node->src[1]->buffer);
             return {Step::Kind::Operation, node, width, input, bias, GGML_OP_ADD};
         }
         if (node->op == GGML_OP_GET_ROWS && claims_.scales(node)) {
@@ -133,35 +135,64 @@ std::optional<Chain> Chain::find(const Claims & claims, const ggml_cgraph * grap
     return std::move(lifter.chain);
 }
 
-std::vector<ggml_tensor *> Chain::copy(ggml_context * context, ggml_cgraph * graph, int64_t rows,
-                                       const std::vector<ggml_tensor *> & weights,
-                                       ggml_tensor * row_ids) const {
-    std::vector<ggml_tensor *> copies;
-    copies.reserve(steps.size());
-    for (const Step & step : steps) {
-        ggml_tensor * a = step.a < 0 ? nullptr : copies[size_t(step.a)];
-        ggml_tensor * tensor =
-            step.kind == Step::Kind::Slice
-                ? ggml_view_3d(context, a, step.width, 1, rows, a->nb[1], a->nb[2],
-                               step.tensor->view_offs)
-                : ggml_new_tensor_3d(context, GGML_TYPE_F32, step.width, 1, rows);
-        copies.push_back(tensor);
-        if (step.op == GGML_OP_NONE) {
+ggml_tensor * Chain::copy(ggml_context * context, const Operands & operands) const {
+    ggml_tensor * row_ids = operands.ids;
+    const int64_t across = row_ids->ne[0], down = row_ids->ne[1];
+    std::vector<ggml_tensor *> copies = operands.leaves;
+    for (size_t i = 0; i < steps.size(); i++) {
+        const Step & step = steps[i];
+        if (step.is_leaf()) {
             continue;
         }
+        ggml_tensor * a = copies[size_t(step.a)];
+        ggml_tensor * b = step.b < 0 ? nullptr : copies[size_t(step.b)];
+        const bool picks = b && operands.tables_by_slot && steps[size_t(step.b)].kind == Step::Kind::Table;
+        if (step.kind == Step::Kind::Slice) {
+            copies[i] = ggml_view_3d(context, a, step.width, across, down, a->nb[1], a->nb[2],
+                                     step.tensor->view_offs);
+            continue;
+        }
+        if (picks && step.op == GGML_OP_ADD) {
+            copies[i] = ggml_add_id(context, a, b, row_ids);
+            continue;
+        }
+        if (picks) {
+            b = ggml_get_rows(context, b, ggml_reshape_1d(context, row_ids, across * down));
+            b = ggml_reshape_3d(context, b, b->ne[0], across, down);
+        }
+        ggml_tensor * tensor = ggml_new_tensor_3d(context, GGML_TYPE_F32, step.width, across, down);
         tensor->op = step.op;
         std::memcpy(tensor->op_params, step.tensor->op_params, sizeof(tensor->op_params));
         if (step.kind == Step::Kind::Projection) {
-            tensor->src[0] = weights[step.stack];
+            tensor->src[0] = operands.stacks[step.stack];
             tensor->src[1] = a;
             tensor->src[2] = row_ids;
         } else {
             tensor->src[0] = a;
-            tensor->src[1] = step.b < 0 ? nullptr : copies[size_t(step.b)];
+            tensor->src[1] = b;
+        }
+        copies[i] = tensor;
+    }
+    return copies.back();
+}
+
+std::vector<int64_t> Chain::signature() const {
+    std::vector<int64_t> words = {ids->ne[0]};
+    for (const Step & step : steps) {
+        const ggml_tensor * tensor = step.tensor;
+        words.insert(words.end(), {int64_t(step.kind), step.width, step.a, step.b, step.op});
+        if (step.kind == Step::Kind::Input) {
+            words.push_back(tensor->ne[1]);
+        } else if (step.kind == Step::Kind::Slice) {
+            words.push_back(int64_t(tensor->view_offs));
+        } else if (step.kind == Step::Kind::Projection) {
+            words.insert(words.end(), {int64_t(step.stack), tensor->src[0]->type});
+        }
+        if (step.op != GGML_OP_NONE) {
+            words.insert(words.end(), std::begin(tensor->op_params), std::end(tensor->op_params));
         }
     }
-    ggml_build_forward_expand(graph, copies.back());
-    return copies;
+    return words;
 }
 
 }  // namespace billet

@@ -29,6 +29,9 @@ struct Step {
     int a = -1, b = -1;  // earlier steps
     ggml_op op = GGML_OP_NONE;
     size_t stack = 0;
+
+    bool is_leaf() const { return kind == Kind::Input || kind == Kind::Table; }
+    size_t row_bytes() const { return size_t(width) * sizeof(float); }
 };
 
 struct Chain {
@@ -36,16 +39,27 @@ struct Chain {
     static std::optional<Chain> find(const Claims & claims, const ggml_cgraph * graph, int first,
                                      int last);
 
-    // Adds the chain for `rows` pairs to `graph`, and returns a tensor, with no data, for each step.
-    // `weights` has a tensor for each stack, and `ids` ([1, rows]) indexes them.
-    std::vector<ggml_tensor *> copy(ggml_context * context, ggml_cgraph * graph, int64_t rows,
-                                    const std::vector<ggml_tensor *> & weights,
-                                    ggml_tensor * ids) const;
+    // What a copy of the chain reads. It computes one row for each of the ids.
+    struct Operands {
+        ggml_tensor * ids = nullptr;
+        std::vector<ggml_tensor *> stacks;
+        std::vector<ggml_tensor *> leaves;  // by step, for each Input and Table
+        bool tables_by_slot = false;        // they have a row for each slot, not for each id
+    };
+
+    // The result of a copy of the chain, with no data.
+    ggml_tensor * copy(ggml_context * context, const Operands & operands) const;
+
+    // Equal for chains of which one copy can stand for the other, whatever their layers.
+    std::vector<int64_t> signature() const;
+
+    const ggml_tensor * result() const { return steps.back().tensor; }
 
     std::vector<Step> steps;  // the last is the result
     size_t layer = 0;         // in Config::layers
     unsigned stacks = 0;      // a bit for each stack that it multiplies by
     const ggml_tensor * ids = nullptr;
+    int64_t kind = 0;  // a number for its signature
 };
 
 }  // namespace billet

@@ -62,28 +62,38 @@ const ggml_tensor * Claims::scales(const ggml_tensor * node) const {
         !ggml_backend_buffer_is_host(table->buffer)) {
         return nullptr;
     }
-    // The name is "blk.N.ffn_up_exps.scale", also where the stack is "ffn_gate_up_exps.weight".
-    const std::string name = table->name;
-    const std::string layer = name.substr(0, name.find("ffn_"));
-    const bool planned = stacks_.count(layer + "ffn_down_exps.weight");
-    return planned && name.find("_exps.scale") != name.npos && !is_down(name) ? table : nullptr;
+    const std::string_view name = table->name;
+    const bool before = name.find("_exps.scale") != name.npos && !is_down(name);
+    return before && down_beside(table) ? table : nullptr;
 }
 
-bool Claims::before_down(const ggml_tensor * node) const {
-    if (projection(node)) {
-        return !is_down(node->src[0]->name);
+// The name is "blk.N.ffn_up_exps.scale", also where the stack is "ffn_gate_up_exps.weight".
+const StackId * Claims::down_beside(const ggml_tensor * table) const {
+    const std::string name = table->name;
+    const auto found = stacks_.find(name.substr(0, name.find("ffn_")) + "ffn_down_exps.weight");
+    return found == stacks_.end() ? nullptr : &found->second;
+}
+
+// The gate or up stack from whose rows `node` is computed, if the down projection is yet to come.
+const StackId * Claims::before_down(const ggml_tensor * node) const {
+    if (const StackId * stack = projection(node)) {
+        return is_down(node->src[0]->name) ? nullptr : stack;
     }
     if (node->op == GGML_OP_VIEW || node->op == GGML_OP_ADD_ID) {
         return before_down(node->src[0]);
     }
-    if (!is_row_wise(node) || !before_down(node->src[0])) {
-        return false;
-    }
-    return !node->src[1] || scales(node->src[1]) || before_down(node->src[1]);
+    const StackId * stack = is_row_wise(node) ? before_down(node->src[0]) : nullptr;
+    const ggml_tensor * other = node->src[1];
+    return stack && (!other || scales(other) || before_down(other)) ? stack : nullptr;
 }
 
-bool Claims::claims(const ggml_tensor * node) const {
-    return projection(node) || scales(node) || before_down(node);
+std::optional<size_t> Claims::layer_of(const ggml_tensor * node) const {
+    const StackId * stack = projection(node);
+    if (!stack) {
+        const ggml_tensor * table = scales(node);
+        stack = table ? down_beside(table) : before_down(node);
+    }
+    return stack ? std::optional(stack->layer) : std::nullopt;
 }
 
 }  // namespace billet

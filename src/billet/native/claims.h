@@ -3,6 +3,7 @@
 
 #include <ggml-backend.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -23,7 +24,8 @@ class Claims {
 public:
     Claims(const Config & config, ggml_backend_buffer_type_t weights);
 
-    bool claims(const ggml_tensor * node) const;
+    // The layer, in Config::layers, for which `node` is claimed.
+    std::optional<size_t> layer_of(const ggml_tensor * node) const;
 
     // The stack that `node` multiplies by, if it is a projection of planned experts.
     const StackId * projection(const ggml_tensor * node) const;
@@ -32,7 +34,8 @@ public:
     const ggml_tensor * scales(const ggml_tensor * node) const;
 
 private:
-    bool before_down(const ggml_tensor * node) const;
+    const StackId * before_down(const ggml_tensor * node) const;
+    const StackId * down_beside(const ggml_tensor * table) const;
 
     ggml_backend_buffer_type_t weights_;
     std::unordered_map<std::string_view, StackId> stacks_;  // the names live in the Config

@@ -1,6 +1,7 @@
 // What the plan tells the backend. engine/backend.py writes it as JSON.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -46,6 +47,12 @@ struct Layer {
     std::vector<float> usage = {};  // each id's chance in earlier runs, or nothing
 
     unsigned all_stacks() const { return (1u << stacks.size()) - 1; }
+    bool is_like(const Layer & other) const {
+        return std::equal(stacks.begin(), stacks.end(), other.stacks.begin(), other.stacks.end(),
+                          [](const Stack & a, const Stack & b) {
+                              return a.type == b.type && a.columns == b.columns && a.rows == b.rows;
+                          });
+    }
     uint64_t expert_bytes() const {
         uint64_t bytes = 0;
         for (const Stack & stack : stacks) {
@@ -62,10 +69,10 @@ struct Pool {
     size_t least_slots = 1;  // that it keeps when memory runs short
 };
 
-// The ids [first, first + count) of one of Config::layers.
+// Some ids of one of Config::layers, in ascending order.
 struct Holding {
     size_t layer;
-    int first, count;
+    std::vector<int> ids;
 };
 
 // What a card or a remote node holds at load. A card lists all of its layers, even with no id.
@@ -73,7 +80,7 @@ struct Share {
     std::string device;  // a card's name in the engine, or a remote's HOST:PORT
     std::vector<Holding> holdings;
     int64_t stream_tokens = 0;  // from this many tokens, a card computes the host's experts too
-    bool maps_arena = false;    // it computes them all, where they lie, if it can map host memory
+    bool in_place = false;      // it computes them all, where they lie in the arena
 };
 
 struct Config {
@@ -83,7 +90,9 @@ struct Config {
     std::vector<Pool> pools;
     std::vector<Range> mapped;  // other weights that the engine reads in place
     std::vector<Range> copied;  // other weights that it copies to a card, or repacks, at load
-    std::vector<Share> cards, remotes;
+    std::vector<Share> cards;   // every card that has some of `layers`, or none
+    std::vector<Share> remotes;
+    std::string first_card;     // the engine's, if it has one
     bool residency = false;     // hot experts move onto the cards
     bool preload = false;       // the arena has a slot for every expert, and fills them at load
     bool read_ahead = false;    // some experts page
@@ -91,6 +100,7 @@ struct Config {
     std::string counters;       // the file to keep the counters in
     std::string starting;       // a file that is there until the server is ready
     std::string trace;          // where to record the routed ids, if anywhere
+    std::string timeline;       // where to record when things happen, if anywhere
     int readers = 4;
 };
 

@@ -19,7 +19,9 @@ void Counters::fail(const std::exception & error) {
     std::lock_guard lock(mutex);
     if (!failed) {
         std::string(error.what()).copy(failure, sizeof(failure) - 1);
-        failed = dynamic_cast<const ReadError *>(&error) ? 1 : 2;
+        failed = dynamic_cast<const ReadError *>(&error)  ? 1
+                 : dynamic_cast<const CardFull *>(&error) ? 3
+                                                          : 2;
     }
 }
 
@@ -42,7 +44,7 @@ std::shared_ptr<Counters> map_counters(const Config & config) {
     for (size_t key = 0; key < cells; key++) {
         counters->cell(key).layer = uint16_t(config.layers[key / size_t(config.experts)].index);
     }
-    counters->version = 1;
+    counters->version = 2;
     return {counters, [bytes](Counters * mapped) { munmap(mapped, bytes); }};
 }
 

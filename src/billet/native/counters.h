@@ -3,13 +3,17 @@
 
 #include <atomic>
 #include <cstdint>
-#include <exception>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "config.h"
 
 namespace billet {
+
+struct CardFull : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
 
 struct Counters {
     using Count = std::atomic<uint64_t>;
@@ -47,12 +51,20 @@ struct Counters {
     Count card_pairs;
     Count streamed;       // experts that went from the arena to a card for one batch
     Count moves;          // experts that residency moved onto a card
+    Count in_place;       // experts that a card computed where they lay in the arena
+    Count declined;       // chains that a card could not compute, and left to the CPU
+    Count waits;          // for a card, the scheduler's before each chain among them
+    Count copies;         // to and from a card, while serving
+    Count bus_id_bytes;   // in those copies: ids, and the numbers of rows
+    Count bus_row_bytes;  // activations
+    Count bus_expert_bytes;
+    Count graphs_built;
     Count most_messages;  // to and from the remotes in one chain
     Count link_bytes;     // of the rows in those messages, over all chains
     Count awaited;        // bit i is set while the engine is blocked on remote i
     Count remote_pairs[kMostRemotes];
     Count remote_messages[kMostRemotes];  // a request and its reply are two
-    Count failed;                         // 1 for a read, 2 for anything else
+    Count failed;                         // 1 for a read, 3 for a full card, else 2
     char failure[1024];                   // written before `failed`
 
     void fail(const std::exception & error);

@@ -1,26 +1,48 @@
 #include "dealer.h"
 
 #include <ggml-impl.h>
-#include <ggml-rpc.h>
 
-#include <algorithm>
+#include "timeline.h"
 
 namespace billet {
 namespace {
 
-// While it lives, the counters show that the engine waits for `store`, if that is a remote.
-class Awaiting {
-public:
-    Awaiting(Counters & counters, const Config & config, size_t store)
-        : awaited_(counters.awaited), bit_(store < config.remotes.size() ? 1u << store : 0) {
-        awaited_ |= bit_;
-    }
-    ~Awaiting() { awaited_ &= ~bit_; }
+bool reads(const ggml_tensor * node, const ggml_tensor * source) {
+    return std::count(node->src, node->src + GGML_MAX_SRC, source) > 0;
+}
 
-private:
-    Counters::Count & awaited_;
-    const uint64_t bit_;
-};
+// Whether nothing but the card's own next nodes reads the last of `graph`, so that nobody need wait.
+//
+// `graph` is a view of the engine's, whose nodes go on after it. The search ends at the node that
+// reads the result, or at one on another device, which would read a copy.
+bool stays_on_card(const ggml_cgraph * graph, const Bus & bus, const Claims & claims) {
+    int last = graph->n_nodes - 1;
+    while (last > 0 && ggml_op_is_empty(graph->nodes[last]->op)) {
+        last--;
+    }
+    const ggml_tensor * result = graph->nodes[last];
+    if (result->flags & GGML_TENSOR_FLAG_OUTPUT || ggml_node_get_use_count(graph, last) != 1) {
+        return false;
+    }
+    for (int i = last + 1;; i++) {
+        const ggml_tensor * node = graph->nodes[i];
+        const bool computes = !ggml_op_is_empty(node->op);
+        if (computes && (!node->data || !bus.is_on_card(node) || claims.layer_of(node))) {
+            return false;
+        }
+        if (reads(node, result)) {
+            return computes;
+        }
+    }
+}
+
+int64_t rows_of(const std::vector<const Group *> & groups) {
+    size_t rows = 0;
+    for (const Group * group : groups) {
+        rows += group->pairs.size();
+    }
+    return int64_t(rows);
+}
 
 }  // namespace
 
@@ -32,6 +54,7 @@ Dealer::Dealer(const Config & config, const Claims & claims, Counters & counters
     if (!config.trace.empty()) {
         trace_.open(config.trace, std::ios::app);
     }
+    timeline::open(config.timeline);
 }
 
 template <typename Action>
@@ -51,132 +74,72 @@ bool Dealer::guarded(Action action) {
 
 bool Dealer::load() {
     return guarded([&] {
-        if (!arena_) {
-            make_stores();
-            fill_stores();
-            start_upkeep();
+        if (!stores_) {
+            stores_ = std::make_unique<Stores>(config_, counters_, startup_);
         }
     });
 }
 
-void Dealer::make_stores() {
-    for (const std::string & path : config_.files) {
-        counters_.buffered_files += !files_.emplace_back(path).direct();
-    }
-    for (const Share & remote : config_.remotes) {
-        const Awaiting awaiting(counters_, config_, devices_.size());
-        devices_.emplace_back(config_, remote, ggml_backend_rpc_init(remote.device.c_str(), 0),
-                              counters_, devices_.size());
-    }
-    arena_ = std::make_unique<Arena>(config_, files_, counters_);
-    residency_ = std::make_unique<Residency>(config_, arena_->slots(), counters_);
-    if (config_.read_ahead) {
-        lookahead_ = std::make_unique<Lookahead>(config_, files_);
-    }
-    for (const Share & card : config_.cards) {
-        devices_.emplace_back(config_, card, ggml_backend_init_by_name(card.device.c_str(), nullptr),
-                              counters_, std::nullopt);
-        for (const Holding & holding : card.holdings) {
-            if (config_.residency && holding.count && arena_->serves(holding.layer, 0)) {
-                residency_->watch(holding.layer, devices_.back());
-            }
-        }
-    }
-    for (DeviceStore & device : devices_) {
-        stores_.push_back(&device);
-    }
-    stores_.push_back(arena_.get());
+void Dealer::unload() {
+    std::lock_guard lock(mutex_);
+    stores_.reset();
 }
 
-void Dealer::fill_stores() {
-    std::vector<std::vector<int>> preloaded(config_.layers.size());
-    uint64_t total = 0;
-    for (size_t layer = 0; layer < config_.layers.size(); layer++) {
-        for (int expert = 0; expert < config_.experts; expert++) {
-            const bool on_host = owner(layer, expert) == devices_.size();
-            if (on_host && config_.preload) {
-                preloaded[layer].push_back(expert);
-            }
-            total += !on_host || config_.preload ? config_.layers[layer].expert_bytes() : 0;
-        }
-    }
-    counters_.load_total_bytes = total;
-
-    std::vector<std::future<void>> loads;
-    for (DeviceStore & device : devices_) {
-        loads.push_back(std::async(std::launch::async, [this, &device, i = loads.size()] {
-            const Awaiting awaiting(counters_, config_, i);
-            device.load(files_);
-        }));
-    }
-    for (auto & load : loads) {
-        load.get();
-    }
-    for (size_t layer = 0; layer < preloaded.size(); layer++) {
-        arena_->preload(layer, preloaded[layer], counters_.load_bytes);
+void Dealer::forget(const Site & site) {
+    std::lock_guard lock(mutex_);
+    if (stores_ && site.card) {
+        stores_->cards[*site.card].card.bus.forget(site.stream);
     }
 }
 
-void Dealer::start_upkeep() {
-    std::deque<std::pair<size_t, int>> warm;
-    for (size_t layer = 0; layer < config_.layers.size(); layer++) {
-        for (int expert = 0; expert < int(config_.layers[layer].usage.size()); expert++) {
-            if (config_.layers[layer].usage[size_t(expert)] > 0 && owner(layer, expert) == devices_.size()) {
-                warm.emplace_back(layer, expert);
-            }
-        }
-    }
-    const auto usage = [&](auto id) { return config_.layers[id.first].usage[size_t(id.second)]; };
-    std::stable_sort(warm.begin(), warm.end(), [&](auto a, auto b) { return usage(a) > usage(b); });
-    // A card that has mapped the arena would go on reading the pages that were given back.
-    upkeep_ = std::make_unique<Upkeep>(arena_->slots(), counters_, startup_, std::move(warm),
-                                       !arena_->kernels().card_maps_arena());
-}
-
-size_t Dealer::owner(size_t layer, int expert) const {
-    for (size_t i = 0; i < stores_.size(); i++) {
-        if (stores_[i]->serves(layer, expert)) {
-            return i;
-        }
-    }
-    throw std::runtime_error("expert " + std::to_string(expert) + " has no store");
-}
-
-ggml_status Dealer::compute(ggml_cgraph * graph, Threads threads) {
+ggml_status Dealer::compute(ggml_cgraph * graph, const Site & site) {
     const bool done = guarded([&] {
-        if (!arena_) {
+        if (!stores_) {
             throw std::runtime_error("the model was not mapped; the backend needs -lm mmap");
         }
-        arena_->kernels().use(threads);
-        if (const auto chain = Chain::find(claims_, graph, 0, graph->n_nodes)) {
-            deal(*chain);
+        stores_->arena->kernels().cpu.use(site.threads);
+        LocalCard * local = site.card ? &stores_->cards[*site.card] : nullptr;
+        if (local) {
+            if (!site.stream) {
+                throw std::runtime_error("the engine does not use " + local->card.share.device);
+            }
+            local->card.bus.use(site.stream);
+            counters_.waits++;  // the scheduler's
+        }
+        auto chain = Chain::find(claims_, graph, 0, graph->n_nodes);
+        if (chain) {
+            deal(*chain, local);
         } else {
-            compute_apart(graph);
+            compute_apart(graph, local);
+        }
+        if (local && !(chain && stays_on_card(graph, local->card.bus, claims_))) {
+            local->card.bus.wait();
         }
     });
     return done ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED;
 }
 
 // The scheduler does not promise whole chains: an adapter's operations, for one, cut them.
-void Dealer::compute_apart(ggml_cgraph * graph) {
+void Dealer::compute_apart(ggml_cgraph * graph, LocalCard * local) {
+    Cpu & cpu = stores_->arena->kernels().cpu;
     for (int i = 0; i < graph->n_nodes; i++) {
-        const ggml_tensor * node = graph->nodes[i];
+        ggml_tensor * node = graph->nodes[i];
         if (ggml_op_is_empty(node->op) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) {
             continue;
         }
-        ggml_cgraph one = *graph;
-        one.nodes += i;
-        one.n_nodes = 1;
         if (const auto chain = Chain::find(claims_, graph, i, i + 1)) {
-            deal(*chain);
-        } else if (claims_.projection(node) ||
-                   ggml_backend_graph_compute(arena_->kernels().cpu(), &one) != GGML_STATUS_SUCCESS) {
+            deal(*chain, local);
+        } else if (claims_.projection(node)) {
             throw std::runtime_error(std::string("cannot compute ") + node->name);
+        } else if (local) {
+            local->card.compute_node(graph, i, cpu);
+        } else {
+            cpu.compute(node);
         }
     }
 }
 
-void Dealer::deal(const Chain & chain) {
+void Dealer::deal(Chain chain, LocalCard * local) {
     if (ggml_is_empty(chain.ids)) {
         return;  // the last layer of a batch from which no logits are wanted
     }
@@ -189,65 +152,155 @@ void Dealer::deal(const Chain & chain) {
         }
     }
     (chain.stacks == layer.all_stacks() ? counters_.whole_chains : counters_.fallbacks)++;
+    chain.kind = kinds_.try_emplace(chain.signature(), int64_t(kinds_.size())).first->second;
+    timeline::mark("layer", uint64_t(layer.index));
 
-    const Batch batch(chain, config_.experts, spare_);
+    Batch batch = local ? begin_on_card(chain, *local) : begin_on_host(chain);
+    Arena & arena = *stores_->arena;
     const bool serving = startup_.is_over();
-    arena_->keep_misses(serving);
+    arena.keep_misses(serving);
     if (serving && chain.stacks & 1) {  // once a layer, however the chain was cut
-        note_uses(batch);
+        note_uses(batch, local);
     }
-    std::vector<std::vector<const Group *>> shares(stores_.size());
-    for (const Group & group : batch.groups) {
-        shares[owner(chain.layer, group.expert)].push_back(&group);
+    if (local && local->residency) {
+        local->residency->advance(batch, step_);
+    }
+
+    // The slowest starts first, and the arena computes on this thread while the others work.
+    const Shares shares = share_out(batch, local);
+    if (shares.arena.empty()) {
+        arena.slots().withdraw_guesses();
+    } else {
+        arena.start(batch, shares.arena);
+    }
+    if (local && shares.host_rows) {
+        local->card.share_with_host(batch, shares.host_rows);
+    }
+    if (!shares.card.empty()) {
+        local->store.start(batch, shares.card);
     }
     uint64_t messages = 0;
-    for (size_t i = 0; i < stores_.size(); i++) {
-        if (!shares[i].empty()) {
-            const Awaiting awaiting(counters_, config_, i);
-            stores_[i]->start(batch, shares[i]);
-            messages += i < config_.remotes.size() ? 2 : 0;
+    for (size_t number = 0; number < shares.remotes.size(); number++) {
+        if (!shares.remotes[number].empty()) {
+            const Awaiting awaiting(counters_, number);
+            stores_->remotes[number].start(batch, shares.remotes[number]);
+            messages += 2;
         }
     }
     counters_.most_messages = std::max<uint64_t>(counters_.most_messages, messages);
-    if (shares.back().empty()) {
-        arena_->slots().withdraw_guesses();
-    }
-    if (serving && lookahead_ && chain.stacks == layer.all_stacks()) {
+    if (serving && stores_->lookahead && chain.stacks == layer.all_stacks()) {
         read_ahead(batch);
     }
-    // The arena is last, and computes on this thread while the others work elsewhere.
-    for (size_t i = stores_.size(); i-- > 0;) {
-        if (!shares[i].empty()) {
-            const Awaiting awaiting(counters_, config_, i);
-            stores_[i]->finish(batch);
+    arena.finish(batch);
+    for (size_t number = 0; number < shares.remotes.size(); number++) {
+        if (!shares.remotes[number].empty()) {
+            const Awaiting awaiting(counters_, number);
+            stores_->remotes[number].finish(batch);
         }
     }
-    residency_->advance(batch, step_);
+    if (local) {
+        local->card.finish(batch);
+    }
+}
+
+// The engine gives the result memory that the chain's first steps are done with. Here the result
+// is written expert by expert, so such inputs are taken out first.
+Batch Dealer::begin_on_host(const Chain & chain) {
+    Batch batch(chain, config_.experts, span_of(chain.ids).data, chain.ids->nb[1]);
+    spare_.resize(std::max(spare_.size(), chain.steps.size()));
+    for (size_t i = 0, saved = 0; i < chain.steps.size(); i++) {
+        const ggml_tensor * input = chain.steps[i].tensor;
+        if (chain.steps[i].kind == Step::Kind::Input) {
+            const char * rows = span_of(input).data;
+            if (overlap(input, chain.result())) {
+                spare_[saved].assign(rows, rows + ggml_nbytes(input));
+                rows = spare_[saved++].data();
+            }
+            batch.set_rows(i, rows);
+        }
+    }
+    results_ = {span_of(chain.result()).data};
+    batch.set_results(results_);
+    return batch;
+}
+
+// The rows come with the ids if the host is sure to need them, which saves a wait.
+Batch Dealer::begin_on_card(const Chain & chain, LocalCard & local) {
+    const Share & share = local.card.share;
+    const int64_t tokens = chain.ids->ne[1];
+    const bool streams = local.staging && tokens >= share.stream_tokens;
+    const bool with_rows = share.in_place ? stores_->lookahead && tokens <= Lookahead::kMostTokens
+                                          : !streams && local.store.experts(chain.layer).empty();
+    Batch batch = local.card.begin(chain, config_.experts, with_rows);
+    if (local.staging) {
+        local.staging->begin();
+    }
+    return batch;
+}
+
+Dealer::Shares Dealer::share_out(const Batch & batch, LocalCard * local) {
+    const size_t layer = batch.chain.layer;
+    const auto held = local ? int64_t(local->store.experts(layer).size()) : 0;
+    const bool card_can = held && local->card.supports(batch, held);
+    counters_.declined += held && !card_can;
+
+    Shares shares;
+    shares.remotes.resize(stores_->remotes.size());
+    for (const Group & group : batch.groups) {
+        if (const auto number = stores_->remote_of(layer, group.expert)) {
+            shares.remotes[*number].push_back(&group);
+        } else if (card_can && local->store.serves(layer, group.expert)) {
+            shares.card.push_back(&group);
+        } else if (stores_->arena->serves(layer, group.expert)) {
+            shares.arena.push_back(&group);
+        } else {
+            throw std::runtime_error("nothing can compute expert " + std::to_string(group.expert));
+        }
+    }
+    shares.host_rows = batch.pairs() - rows_of(shares.card);
+    if (!shares.arena.empty() && choose_kernels(batch, local)) {
+        shares.host_rows -= rows_of(shares.arena);
+    }
+    return shares;
+}
+
+// Returns whether the card computes the arena's experts.
+bool Dealer::choose_kernels(const Batch & batch, LocalCard * local) {
+    const bool streams = local && local->staging && batch.tokens >= local->card.share.stream_tokens;
+    const bool planned = streams || (local && local->card.share.in_place);
+    const bool on_card = planned && local->card.supports(batch, streams ? Staging::kSlots : 1);
+    counters_.declined += planned && !on_card;
+    stores_->arena->kernels().choose(on_card ? &local->card : nullptr,
+                                     on_card && streams ? local->staging.get() : nullptr);
+    return on_card;
 }
 
 void Dealer::read_ahead(const Batch & batch) {
-    lookahead_->learn(batch);
+    stores_->lookahead->learn(batch);
     const size_t next = batch.chain.layer + 1;
-    if (next == config_.layers.size() || !arena_->serves(next, 0)) {
+    if (next == config_.layers.size() || !stores_->arena->serves(next, 0)) {
         return;
     }
-    Slots & slots = arena_->slots();
-    const auto elsewhere = [&](int expert) { return owner(next, expert) < devices_.size(); };
-    std::vector<int> experts = lookahead_->guess(batch, arena_->kernels().cpu(), [&](int expert) {
+    Slots & slots = stores_->arena->slots();
+    ggml_backend_t cpu = stores_->arena->kernels().cpu.lane().backend();
+    const auto elsewhere = [&](int expert) { return !stores_->is_for_arena(next, expert); };
+    std::vector<int> experts = stores_->lookahead->guess(batch, cpu, [&](int expert) {
         return !elsewhere(expert) && !slots.has_slot(next, expert);
     });
     experts.erase(std::remove_if(experts.begin(), experts.end(), elsewhere), experts.end());
     slots.read_ahead(next, experts);
 }
 
-void Dealer::note_uses(const Batch & batch) {
+void Dealer::note_uses(const Batch & batch, LocalCard * local) {
     step_ += batch.chain.layer <= last_layer_;
     last_layer_ = batch.chain.layer;
     for (const Group & group : batch.groups) {
         counters_.cell(last_layer_ * config_.experts + group.expert).uses += uint32_t(group.pairs.size());
     }
-    arena_->note_uses(batch);
-    residency_->note_uses(batch, step_);
+    stores_->arena->note_uses(batch);
+    if (local && local->residency) {
+        local->residency->note_uses(batch, step_);
+    }
     if (trace_.is_open()) {
         trace_ << config_.layers[last_layer_].index << ' ' << batch.tokens;
         for (const Group & group : batch.groups) {

@@ -5,48 +5,59 @@
 #include <memory>
 #include <mutex>
 
-#include "arena.h"
-#include "lookahead.h"
-#include "residency.h"
-#include "upkeep.h"
+#include "stores.h"
 
 namespace billet {
+
+// Where the scheduler has put some nodes.
+struct Site {
+    Threads threads;
+    std::optional<size_t> card;       // in Config::cards; without one, they lie in host memory
+    ggml_backend_t stream = nullptr;  // the engine's, on that card
+};
 
 // After one failure every call fails: a store may hold half an expert.
 class Dealer {
 public:
     Dealer(const Config & config, const Claims & claims, Counters & counters);
 
-    // Makes the stores and fills those that start full. Later calls do nothing.
+    // Makes the stores, unless they are there.
     bool load();
+    void unload();
 
-    ggml_status compute(ggml_cgraph * graph, Threads threads);
+    ggml_status compute(ggml_cgraph * graph, const Site & site);
+
+    // The engine's context has ended, and its stream with it.
+    void forget(const Site & site);
 
 private:
+    // One chain's groups, by who computes them.
+    struct Shares {
+        std::vector<std::vector<const Group *>> remotes;
+        std::vector<const Group *> card, arena;
+        int64_t host_rows = 0;  // that the CPU and the remotes compute
+    };
+
     template <typename Action>
     bool guarded(Action action);
-    void make_stores();
-    void fill_stores();
-    void start_upkeep();
-    void compute_apart(ggml_cgraph * graph);
-    void deal(const Chain & chain);
-    void note_uses(const Batch & batch);
+    void compute_apart(ggml_cgraph * graph, LocalCard * local);
+    void deal(Chain chain, LocalCard * local);
+    Batch begin_on_host(const Chain & chain);
+    Batch begin_on_card(const Chain & chain, LocalCard & local);
+    Shares share_out(const Batch & batch, LocalCard * local);
+    bool choose_kernels(const Batch & batch, LocalCard * local);
+    void note_uses(const Batch & batch, LocalCard * local);
     void read_ahead(const Batch & batch);
-    size_t owner(size_t layer, int expert) const;
 
     const Config & config_;
     const Claims & claims_;
     Counters & counters_;
     Startup startup_;
     std::mutex mutex_;  // a draft's context shares the stores
-    std::deque<ModelFile> files_;
-    std::deque<DeviceStore> devices_;  // the remotes, then the cards
-    std::unique_ptr<Arena> arena_;
-    std::vector<Store *> stores_;  // the devices, then the arena; the first to serve an id gets it
-    std::unique_ptr<Residency> residency_;
-    std::unique_ptr<Lookahead> lookahead_;
-    std::unique_ptr<Upkeep> upkeep_;
+    std::unique_ptr<Stores> stores_;
+    std::map<std::vector<int64_t>, int64_t> kinds_;  // of chains, by signature
     std::vector<std::vector<char>> spare_;
+    Results results_;
     size_t step_ = 0, last_layer_ = 0;
     std::ofstream trace_;
 };

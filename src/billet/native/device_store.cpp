@@ -1,6 +1,6 @@
 #include "device_store.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "pages.h"
 
@@ -16,67 +16,97 @@ std::vector<std::pair<const Layer *, int>> shelf_sizes(const Config & config, co
         sizes.emplace_back(&layer, 0);
     }
     for (const Holding & holding : share.holdings) {
-        sizes.at(holding.layer).second = holding.count;
+        sizes.at(holding.layer).second = int(holding.ids.size());
     }
     return sizes;
 }
 
 }  // namespace
 
-DeviceStore::DeviceStore(const Config & config, const Share & share, ggml_backend_t backend,
-                         Counters & counters, std::optional<size_t> remote)
-    : config_(config),
-      share_(share),
-      counters_(counters),
-      remote_(remote),
-      lane_(backend, share.device),
-      shelves_(backend, shelf_sizes(config, share)),
-      slots_(config.layers.size() * config.experts, kNoSlot) {
-    for (const Holding & holding : share.holdings) {
-        for (int i = 0; i < holding.count; i++) {
-            set_slot(holding.layer, holding.first + i, i);
+DeviceStore::DeviceStore(const Config & config, const Share & share, ggml_backend_buffer_type_t type,
+                         Counters & counters, Counters::Cell::Device kind)
+    : counters_(counters),
+      config_(config),
+      kind_(kind),
+      shelves_(type, shelf_sizes(config, share)),
+      slots_(config.layers.size() * config.experts, kNone),
+      experts_(config.layers.size()) {
+    for (const auto & [layer, ids] : share.holdings) {
+        experts_[layer].assign(ids.size(), kNone);
+        for (size_t slot = 0; slot < ids.size(); slot++) {
+            assign(layer, int(slot), ids[slot]);
         }
     }
 }
 
-void DeviceStore::set_slot(size_t layer, int expert, int to) {
-    using Cell = Counters::Cell;
-    const size_t key = layer * config_.experts + expert;
-    slots_[key] = to;
-    counters_.cell(key).device = to == kNoSlot ? Cell::kNone : remote_ ? Cell::kRemote : Cell::kCard;
+void DeviceStore::assign(size_t layer, int slot, int expert) {
+    const size_t first_key = layer * config_.experts;
+    if (const int old = std::exchange(experts_[layer][size_t(slot)], expert); old != kNone) {
+        slots_[first_key + old] = kNone;
+        counters_.cell(first_key + old).device = Counters::Cell::kNone;
+    }
+    if (expert != kNone) {
+        slots_.at(first_key + expert) = slot;
+        counters_.cell(first_key + expert).device = kind_;
+    }
 }
 
 void DeviceStore::load(const std::deque<ModelFile> & files) {
     const Pages blocks(blocks_for(2 * kLoadPiece));
-    for (const Holding & holding : share_.holdings) {
-        const Shelf & stacks = shelf(holding.layer);
-        for (size_t i = 0; i < stacks.size(); i++) {
-            const Stack & stack = config_.layers[holding.layer].stacks[i];
-            const size_t bytes = ggml_nbytes(stacks[i]);
-            for (size_t done = 0; done < bytes;) {
-                // The last piece takes in a tail that would be too short to cache.
-                const size_t now = bytes - done < 2 * kLoadPiece ? bytes - done : kLoadPiece;
-                const uint64_t offset = stack.offset_of(holding.first) + done;
-                files.at(stack.file).read(offset, now, blocks.data);
-                ggml_backend_tensor_set(stacks[i], blocks.data + offset % kBlock, done, now);
-                done += now;
-                counters_.load_bytes += now;
+    const auto load_run = [&](const Stack & stack, ggml_tensor * slots, size_t slot, int first, size_t count) {
+        const size_t bytes = count * stack.expert_bytes;
+        for (size_t done = 0; done < bytes;) {
+            // The last piece takes in a tail that would be too short to cache.
+            const size_t now = bytes - done < 2 * kLoadPiece ? bytes - done : kLoadPiece;
+            const uint64_t offset = stack.offset_of(first) + done;
+            files.at(stack.file).read(offset, now, blocks.data);
+            ggml_backend_tensor_set(slots, blocks.data + offset % kBlock, slot * stack.expert_bytes + done, now);
+            done += now;
+            counters_.load_bytes += now;
+        }
+    };
+    for (size_t layer = 0; layer < experts_.size(); layer++) {
+        const std::vector<int> & ids = experts_[layer];
+        for (size_t i = 0; i < shelf(layer).size(); i++) {
+            for (size_t slot = 0, end = 0; slot < ids.size(); slot = end) {
+                while (++end < ids.size() && ids[end] == ids[end - 1] + 1) {}
+                load_run(config_.layers[layer].stacks[i], shelf(layer)[i], slot, ids[slot], end - slot);
             }
         }
     }
 }
 
-void DeviceStore::start(const Batch & batch, const std::vector<const Group *> & groups) {
-    Part part{shelf(batch.chain.layer), {}};
+CardStore::CardStore(const Config & config, Card & of, Counters & counters)
+    : DeviceStore(config, of.share, of.bus.type, counters, Counters::Cell::kCard), card(of) {}
+
+void CardStore::start(const Batch & batch, const std::vector<const Group *> & groups) {
+    const size_t layer = batch.chain.layer;
+    for (auto group = groups.begin(); group != groups.end();) {
+        Part part = empty_part(layer);
+        size_t rows = 0;
+        do {
+            rows += (*group)->pairs.size();
+            part.groups.emplace_back(*group, slot(layer, (*group)->expert));
+        } while (++group != groups.end() && rows + (*group)->pairs.size() <= batch.most_rows());
+        counters_.card_pairs += rows;
+        card.compute(batch, {std::move(part)}, &experts(layer));
+    }
+}
+
+RemoteStore::RemoteStore(const Config & config, size_t number, Lane lane, Counters & counters)
+    : DeviceStore(config, config.remotes[number], ggml_backend_get_default_buffer_type(lane.backend()),
+                  counters, Counters::Cell::kRemote),
+      number_(number),
+      lane_(std::move(lane)) {}
+
+void RemoteStore::start(const Batch & batch, const std::vector<const Group *> & groups) {
+    Part part = empty_part(batch.chain.layer);
     for (const Group * group : groups) {
         part.groups.emplace_back(group, slot(batch.chain.layer, group->expert));
-        (remote_ ? counters_.remote_pairs[*remote_] : counters_.card_pairs) += group->pairs.size();
     }
-    const size_t bytes = lane_.start(batch, {std::move(part)});
-    if (remote_) {
-        counters_.remote_messages[*remote_] += 2;
-        counters_.link_bytes += bytes;
-    }
+    counters_.remote_pairs[number_] += uint64_t(part.rows());
+    counters_.link_bytes += lane_.start(batch, {std::move(part)});
+    counters_.remote_messages[number_] += 2;
 }
 
 }  // namespace billet

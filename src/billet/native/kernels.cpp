@@ -1,135 +1,68 @@
 #include "kernels.h"
 
-#include <algorithm>
-#include <stdexcept>
+#include "timeline.h"
 
 namespace billet {
 namespace {
 
 constexpr size_t kGraphExperts = 64;
-constexpr int kStagedExperts = 4;  // planner/setting.py counts them
-constexpr size_t kMostStacks = 4;
+// The CPU keeps 8 bytes for each row and slot of a stack, whether or not the slot is used.
+constexpr size_t kMostRowsBySlots = size_t(512) << 10;
 
-bool same_layout(const Layer & a, const Layer & b) {
-    return std::equal(a.stacks.begin(), a.stacks.end(), b.stacks.begin(), b.stacks.end(),
-                      [](const Stack & x, const Stack & y) {
-                          return x.type == y.type && x.columns == y.columns && x.rows == y.rows;
-                      });
-}
-
-bool can_map_host_memory(ggml_backend_t backend) {
-    ggml_backend_dev_props props;
-    ggml_backend_dev_get_props(ggml_backend_get_device(backend), &props);
-    return props.caps.buffer_from_host_ptr;
+std::vector<Part> one_by_one(const std::vector<HostExpert> & experts) {
+    std::vector<Part> parts;
+    for (const HostExpert & expert : experts) {
+        parts.push_back({expert.data, 1, {{expert.group, 0}}});
+    }
+    return parts;
 }
 
 }  // namespace
 
 Kernels::Kernels(const Config & config, Counters & counters)
-    : config_(config),
-      counters_(counters),
-      card_of_(config.layers.size()),
-      staging_of_(config.layers.size()),
-      descriptors_(ggml_init({kGraphExperts * kMostStacks * ggml_tensor_overhead(), nullptr, true})) {
-    cards_.reserve(config.cards.size());
-    for (const Share & share : config.cards) {
-        if (!share.stream_tokens && !share.maps_arena) {
-            continue;
-        }
-        auto lane = std::make_unique<Lane>(ggml_backend_init_by_name(share.device.c_str(), nullptr),
-                                           share.device);
-        const bool maps = share.maps_arena && can_map_host_memory(lane->backend());
-        Card & card = cards_.emplace_back(Card{share, std::move(lane), maps, nullptr});
-        std::vector<std::pair<const Layer *, int>> layouts;
-        for (const Holding & holding : share.holdings) {
-            const Layer & layer = config.layers.at(holding.layer);
-            const auto like = std::find_if(layouts.begin(), layouts.end(), [&](const auto & other) {
-                return same_layout(*other.first, layer);
-            });
-            card_of_[holding.layer] = &card;
-            staging_of_[holding.layer] = size_t(like - layouts.begin());
-            if (like == layouts.end()) {
-                layouts.emplace_back(&layer, maps ? 0 : kStagedExperts);
+    : cpu(counters), config_(config), counters_(counters) {}
+
+void Kernels::choose(Card * card, Staging * staging) {
+    card_ = card;
+    staging_ = staging;
+}
+
+size_t Kernels::most_experts() const { return staging_ ? size_t(Staging::kSlots) : kGraphExperts; }
+
+void Kernels::compute(const Batch & batch, const std::vector<HostExpert> & experts) {
+    if (staging_) {
+        staging_->compute(batch, experts, cpu);
+    } else if (card_) {
+        card_->compute(batch, one_by_one(experts), nullptr);
+        card_->bus.wait();
+        counters_.in_place += experts.size();
+    } else {
+        timeline::mark("cpu begins", experts.size());
+        cpu.lane().start(batch, as_one_stack(batch, experts));
+        cpu.lane().finish(batch);
+        timeline::mark("cpu ends", experts.size());
+    }
+}
+
+// One stack, whose stride is the slot, spares the threads their meetings after every expert. It
+// reaches experts that sit alike in their slots, as they do when a block divides their size.
+std::vector<Part> Kernels::as_one_stack(const Batch & batch, const std::vector<HostExpert> & experts) const {
+    const size_t slot_bytes = config_.pools[size_t(config_.layers[batch.chain.layer].pool)].slot_bytes;
+    const auto lowest = std::min_element(experts.begin(), experts.end(), [](auto & a, auto & b) {
+        return a.data[0].data < b.data[0].data;
+    });
+    Part all{lowest->data, 1, {}, slot_bytes};
+    for (const HostExpert & expert : experts) {
+        const size_t slot = size_t(expert.data[0].data - all.stacks[0].data) / slot_bytes;
+        for (size_t i = 0; i < all.stacks.size(); i++) {
+            if (expert.data[i].buffer || expert.data[i].data != all.stacks[i].data + slot * slot_bytes) {
+                return one_by_one(experts);
             }
         }
-        card.staging = std::make_unique<Shelves>(card.lane->backend(), layouts);
+        all.groups.emplace_back(expert.group, int32_t(slot));
+        all.slots = std::max(all.slots, int64_t(slot) + 1);
     }
-}
-
-void Kernels::use(Threads threads) {
-    // A backend that is given another pool pauses its old one, which may be gone by then.
-    if (!cpu_ || threads.pool != threads_.pool) {
-        cpu_ = std::make_unique<Lane>(ggml_backend_cpu_init(), "CPU");
-        ggml_backend_cpu_set_threadpool(cpu(), threads.pool);
-    }
-    ggml_backend_cpu_set_n_threads(cpu(), threads.count);
-    threads_ = threads;
-}
-
-bool Kernels::card_maps_arena() const {
-    return std::any_of(cards_.begin(), cards_.end(), [](const Card & card) { return card.maps; });
-}
-
-bool Kernels::streams(const Batch & batch) const {
-    const Card * card = card_of_[batch.chain.layer];
-    return card && !card->maps && card->share.stream_tokens &&
-           batch.tokens >= card->share.stream_tokens;
-}
-
-size_t Kernels::most_experts(const Batch & batch) const {
-    return streams(batch) ? size_t(kStagedExperts) : kGraphExperts;
-}
-
-void Kernels::compute(const Batch & batch, const Pages & pages,
-                      const std::vector<HostExpert> & experts) {
-    const Card * card = card_of_[batch.chain.layer];
-    if (streams(batch)) {
-        stream(batch, experts);
-    } else {
-        in_place(card && card->maps ? *card->lane : *cpu_, batch, pages, experts);
-    }
-}
-
-void Kernels::stream(const Batch & batch, const std::vector<HostExpert> & experts) {
-    const Card & card = *card_of_[batch.chain.layer];
-    Part part{(*card.staging)[staging_of_[batch.chain.layer]], {}};
-    for (const HostExpert & expert : experts) {
-        const int slot = int(part.groups.size());
-        put(part.stacks, slot, expert.data, batch.chain.stacks, SIZE_MAX);
-        part.groups.emplace_back(expert.group, slot);
-    }
-    counters_.streamed += experts.size();
-    card.lane->start(batch, {std::move(part)});
-    card.lane->finish(batch);
-}
-
-// Each expert is a stack of one. It sits in its slot at its own offset from a block boundary, so
-// no stride would reach them all.
-void Kernels::in_place(Lane & lane, const Batch & batch, const Pages & pages,
-                       const std::vector<HostExpert> & experts) {
-    const auto & stacks = config_.layers[batch.chain.layer].stacks;
-    ggml_backend_dev_t device = ggml_backend_get_device(lane.backend());
-    ggml_backend_buffer_ptr & buffer = mapped_[{device, &pages}];
-    if (!buffer) {
-        const size_t largest = config_.pools[size_t(config_.layers[batch.chain.layer].pool)].slot_bytes;
-        buffer.reset(ggml_backend_dev_buffer_from_host_ptr(device, pages.data, pages.size, largest));
-        if (!buffer) {
-            throw std::runtime_error(std::string(ggml_backend_dev_name(device)) +
-                                     " cannot map the arena");
-        }
-    }
-    ggml_reset(descriptors_.get());
-    std::vector<Part> parts;
-    for (const HostExpert & expert : experts) {
-        Part & part = parts.emplace_back(Part{{}, {{expert.group, 0}}});
-        for (size_t i = 0; i < stacks.size(); i++) {
-            part.stacks.push_back(ggml_new_tensor_2d(descriptors_.get(), ggml_type(stacks[i].type),
-                                                     stacks[i].columns, stacks[i].rows));
-            ggml_backend_tensor_alloc(buffer.get(), part.stacks[i], const_cast<char *>(expert.data[i]));
-        }
-    }
-    lane.start(batch, std::move(parts));
-    lane.finish(batch);
+    return size_t(all.slots * all.rows()) <= kMostRowsBySlots ? std::vector{all} : one_by_one(experts);
 }
 
 }  // namespace billet

@@ -2,7 +2,6 @@
 
 #include <ggml-rpc.h>
 
-#include <algorithm>
 #include <stdexcept>
 
 namespace billet {
@@ -10,18 +9,6 @@ namespace {
 
 constexpr size_t kScratchStep = size_t(1) << 20;
 constexpr size_t kSocketBytes = size_t(128) << 10;  // that a socket takes without blocking
-
-int64_t rows_of(const Part & part) {
-    size_t rows = 0;
-    for (const auto & entry : part.groups) {
-        rows += entry.first->pairs.size();
-    }
-    return int64_t(rows);
-}
-
-bool is_input(const Step & step) {
-    return step.kind == Step::Kind::Input || step.kind == Step::Kind::Table;
-}
 
 // Grows without holding the old and the new memory at once.
 void make_room(std::vector<char> & memory, size_t bytes) {
@@ -33,7 +20,25 @@ void make_room(std::vector<char> & memory, size_t bytes) {
 
 }  // namespace
 
-Lane::Lane(ggml_backend_t backend, const std::string & name) : backend_(backend) {
+Lane::Copies::Copies(ggml_backend_buffer_type_t type, const Chain & chain,
+                     const std::vector<Form> & forms, bool one_token)
+    : Graph(type, forms.size() * (chain.steps.size() + 4) + 1) {
+    for (const auto [across, down] : forms) {
+        Chain::Operands & of = operands.emplace_back();
+        of.ids = new_input(GGML_TYPE_I32, across, down);
+        of.stacks = new_stacks(context(), chain, 1);
+        for (const Step & step : chain.steps) {
+            const bool shared = one_token && step.kind == Step::Kind::Input && step.tensor->ne[1] == 1;
+            of.leaves.push_back(
+                step.is_leaf() ? new_input(GGML_TYPE_F32, step.width, shared ? 1 : across, down) : nullptr);
+        }
+        add(results.emplace_back(chain.copy(context(), of)));
+    }
+    image = ggml_new_tensor_1d(context(), GGML_TYPE_I8, int64_t(input_bytes));
+}
+
+Lane::Lane(ggml_backend_t backend, const std::string & name, Counters & counters)
+    : backend_(backend), graphs_(counters) {
     if (!backend) {
         throw std::runtime_error("cannot use the device " + name);
     }
@@ -43,13 +48,49 @@ Lane::Lane(ggml_backend_t backend, const std::string & name) : backend_(backend)
     }
 }
 
-size_t Lane::place(ggml_tensor * tensor, size_t offset) {
-    placed_.push_back({tensor, offset});
-    const size_t bytes = tensor->view_src ? 0 : ggml_backend_buft_get_alloc_size(type_, tensor);
-    return offset + GGML_PAD(bytes, ggml_backend_buft_get_alignment(type_));
+Lane::Copies & Lane::copies_for(const Batch & batch) {
+    const bool one_token = batch.tokens == 1;
+    const auto get = [&](const std::vector<Form> & forms) -> Copies & {
+        Graphs<Copies>::Key key = {batch.chain.kind, one_token};
+        for (const Form & form : forms) {
+            key.insert(key.end(), {form.across, form.down});
+        }
+        return graphs_.get(key, batch.tokens, type_, batch.chain, forms, one_token);
+    };
+    if (one_token && !graphs_.has({batch.chain.kind, true, 1, 1})) {  // all that a token can need
+        for (int64_t count = 1; count <= batch.slots; count++) {
+            get({{count, 1}});
+            get(std::vector(size_t(count), Form{1, 1}));
+        }
+    }
+    std::vector<Form> forms;
+    for (const Part & part : parts_) {
+        forms.push_back(form_of(batch, part));
+    }
+    return get(forms);
 }
 
-void Lane::allocate(size_t bytes) {
+void Lane::write_inputs(const Batch & batch, const Copies & copies) {
+    make_room(inputs_, copies.input_bytes);
+    for (size_t at = 0; at < parts_.size(); at++) {
+        const Chain::Operands & operands = copies.operands[at];
+        auto * id = copies.in_image<int32_t>(inputs_.data(), operands.ids);
+        for (const auto & [group, slot] : parts_[at].groups) {
+            id = std::fill_n(id, group->pairs.size(), slot);
+        }
+        for (size_t step = 0; step < operands.leaves.size(); step++) {
+            if (const ggml_tensor * leaf = operands.leaves[step]) {
+                char * row = copies.in_image<char>(inputs_.data(), leaf);
+                const char * end = row + ggml_nbytes(leaf);  // a shared row is written once
+                for (auto entry = parts_[at].groups.begin(); row < end; ++entry) {
+                    row = batch.gather(step, *entry->first, row);
+                }
+            }
+        }
+    }
+}
+
+Span Lane::scratch_of(size_t bytes) {
     if (!scratch_ || ggml_backend_buffer_get_size(scratch_.get()) < bytes) {
         scratch_.reset();
         scratch_.reset(ggml_backend_buft_alloc_buffer(type_, GGML_PAD(bytes, kScratchStep)));
@@ -59,92 +100,47 @@ void Lane::allocate(size_t bytes) {
         }
         ggml_backend_buffer_set_usage(scratch_.get(), GGML_BACKEND_BUFFER_USAGE_COMPUTE);
     }
-    char * base = static_cast<char *>(ggml_backend_buffer_get_base(scratch_.get()));
-    for (const auto & [tensor, offset] : placed_) {
-        const ggml_status status =
-            tensor->view_src ? ggml_backend_view_init(tensor)
-                             : ggml_backend_tensor_alloc(scratch_.get(), tensor, base + offset);
-        if (status != GGML_STATUS_SUCCESS || !ggml_backend_supports_op(backend(), tensor)) {
-            throw std::runtime_error(std::string(ggml_backend_name(backend())) + " cannot compute " +
-                                     ggml_op_desc(tensor) + " on these experts");
-        }
-    }
+    return {scratch_.get(), static_cast<char *>(ggml_backend_buffer_get_base(scratch_.get()))};
 }
 
 size_t Lane::start(const Batch & batch, std::vector<Part> parts) {
     parts_ = std::move(parts);
-    const auto & steps = batch.chain.steps;
-    const size_t tensors = parts_.size() * (steps.size() + 4) + 1;
-    make_room(descriptors_,
-              tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(tensors, false));
-    const ggml_context_ptr owner(ggml_init({descriptors_.size(), descriptors_.data(), true}));
-    ggml_context * context = owner.get();
-    ggml_cgraph * graph = ggml_new_graph_custom(context, tensors, false);
-
-    // The inputs come first in the scratch, so that `inputs_` can be their exact image.
-    placed_.clear();
-    size_t end = 0;
-    std::vector<std::vector<ggml_tensor *>> copies;
-    for (const Part & part : parts_) {
-        ggml_tensor * ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 1, rows_of(part));
-        copies.push_back(batch.chain.copy(context, graph, ids->ne[1], part.stacks, ids));
-        end = place(ids, end);
-        for (size_t i = 0; i < steps.size(); i++) {
-            end = is_input(steps[i]) ? place(copies.back()[i], end) : end;
-        }
-    }
-    const size_t input_bytes = end;
-    make_room(inputs_, input_bytes);
-    auto input = placed_.begin();
-    for (const Part & part : parts_) {
-        auto * id = reinterpret_cast<int32_t *>(inputs_.data() + input++->offset);
-        for (const auto & [group, slot] : part.groups) {
-            id = std::fill_n(id, group->pairs.size(), slot);
-        }
-        for (size_t i = 0; i < steps.size(); i++) {
-            if (is_input(steps[i])) {
-                char * rows = inputs_.data() + input++->offset;
-                for (const auto & entry : part.groups) {
-                    rows = batch.gather(i, *entry.first, rows);
-                }
-            }
-        }
-    }
-
-    ggml_tensor * image = ggml_new_tensor_1d(context, GGML_TYPE_I8, int64_t(input_bytes));
-    place(image, 0);
+    sort_by_rows(parts_);
+    Copies & copies = copies_for(batch);
+    write_inputs(batch, copies);
     size_t result_bytes = 0;
-    for (const auto & copy : copies) {
-        for (size_t i = 0; i < steps.size(); i++) {
-            end = is_input(steps[i]) ? end : place(copy[i], end);
-        }
-        result_bytes += ggml_nbytes(copy.back());
+    for (size_t at = 0; at < parts_.size(); at++) {
+        point_stacks(copies.operands[at].stacks, batch.chain, parts_[at]);
+        result_bytes += ggml_nbytes(copies.results[at]);
     }
-    allocate(end);
     make_room(results_, result_bytes);
+    const Span scratch = scratch_of(copies.input_bytes + copies.scratch_bytes);
+    point(copies.image, scratch);
+    copies.point_at(scratch, scratch + copies.input_bytes);
 
-    ggml_backend_tensor_set_async(backend(), image, inputs_.data(), 0, input_bytes);
-    if (ggml_backend_graph_compute_async(backend(), graph) != GGML_STATUS_SUCCESS) {
+    ggml_backend_tensor_set_async(backend(), copies.image, inputs_.data(), 0, copies.input_bytes);
+    if (ggml_backend_graph_compute_async(backend(), copies.nodes()) != GGML_STATUS_SUCCESS) {
         throw std::runtime_error(std::string(ggml_backend_name(backend())) + " failed to compute");
     }
     // ggml-rpc sends from a thread of its own, which gets no core once the local share computes.
-    const bool sends_now = sent_ && input_bytes <= kSocketBytes;
+    const bool sends_now = sent_ && copies.input_bytes <= kSocketBytes;
     if (sends_now) {
         ggml_backend_event_record(sent_.get(), backend());
     }
     char * rows = results_.data();
-    for (const auto & copy : copies) {
-        ggml_backend_tensor_get_async(backend(), copy.back(), rows, 0, ggml_nbytes(copy.back()));
-        rows += ggml_nbytes(copy.back());
+    for (const ggml_tensor * result : copies.results) {
+        ggml_backend_tensor_get_async(backend(), result, rows, 0, ggml_nbytes(result));
+        rows += ggml_nbytes(result);
     }
     if (sends_now) {
         ggml_backend_event_synchronize(sent_.get());
     }
-    return input_bytes + result_bytes;
+    return copies.input_bytes + result_bytes;
 }
 
 void Lane::finish(const Batch & batch) {
     ggml_backend_synchronize(backend());
+    graphs_.retire();
     const char * rows = results_.data();
     for (const Part & part : parts_) {
         for (const auto & entry : part.groups) {

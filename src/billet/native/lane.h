@@ -1,27 +1,17 @@
-// Runs copies of a chain on one ggml device: a CPU, a card or a remote.
+// Runs copies of a chain on a device whose rows come from the host and go back: the CPU or a remote.
 //
-// A device gets compacted pairs, ids that are all valid, and tensors with no padded stride, since
+// A remote gets compacted pairs, ids that are all valid, and tensors with no padded stride, since
 // CUDA and ROCm take nothing else. All inputs go in one transfer, and a lane waits once.
 #pragma once
 
-#include <ggml-cpp.h>
-
-#include <vector>
-
-#include "batch.h"
+#include "graph.h"
 
 namespace billet {
-
-// Some groups, each with its slot in one set of stacks.
-struct Part {
-    std::vector<ggml_tensor *> stacks;
-    std::vector<std::pair<const Group *, int32_t>> groups;
-};
 
 class Lane {
 public:
     // Takes `backend` over. `name` is for the error that a null backend raises.
-    Lane(ggml_backend_t backend, const std::string & name);
+    Lane(ggml_backend_t backend, const std::string & name, Counters & counters);
 
     // Returns the bytes of the inputs and the results.
     size_t start(const Batch & batch, std::vector<Part> parts);
@@ -30,20 +20,25 @@ public:
     ggml_backend_t backend() const { return backend_.get(); }
 
 private:
-    struct Placed {
-        ggml_tensor * tensor;
-        size_t offset;
+    // A copy of the chain for each part.
+    struct Copies : Graph {
+        Copies(ggml_backend_buffer_type_t type, const Chain & chain, const std::vector<Form> & forms,
+               bool one_token);
+
+        std::vector<Chain::Operands> operands;
+        std::vector<ggml_tensor *> results;
+        ggml_tensor * image;  // all the inputs
     };
 
-    size_t place(ggml_tensor * tensor, size_t offset);
-    void allocate(size_t bytes);
+    Copies & copies_for(const Batch & batch);
+    void write_inputs(const Batch & batch, const Copies & copies);
+    Span scratch_of(size_t bytes);
 
     ggml_backend_ptr backend_;
     ggml_backend_buffer_type_t type_;
     ggml_backend_event_ptr sent_;  // for a device behind ggml-rpc
     ggml_backend_buffer_ptr scratch_;
-    std::vector<char> descriptors_;  // the memory of the graph's context
-    std::vector<Placed> placed_;
+    Graphs<Copies> graphs_;
     std::vector<Part> parts_;
     std::vector<char> inputs_, results_;
 };

@@ -11,7 +11,6 @@
 namespace billet {
 namespace {
 
-constexpr int64_t kMostTokens = 32;     // of a batch, spread over it
 constexpr double kWholeLayer = 0.9;     // a batch that needs this much of a layer needs the next
 constexpr float kLeastPrecision = 0.4f;
 constexpr float kPrecisionDecay = 0.95f;
@@ -32,6 +31,16 @@ std::vector<float> read_floats(const std::deque<ModelFile> & files, const Range 
     return values;
 }
 
+// Makes `tensor` a matrix of `rows` rows over `values`.
+void lay_over(ggml_tensor * tensor, std::vector<float> & values, size_t width, int64_t rows) {
+    values.resize(width * size_t(rows));
+    tensor->data = values.data();
+    tensor->ne[0] = int64_t(width);
+    tensor->ne[1] = rows;
+    tensor->nb[1] = width * sizeof(float);
+    tensor->nb[2] = tensor->nb[3] = values.size() * sizeof(float);
+}
+
 // The scores by which a router that has a preference chooses. Without one, the logits would do.
 void gate(float * scores, size_t count, Gating gating) {
     const float most = *std::max_element(scores, scores + count);
@@ -48,7 +57,7 @@ void gate(float * scores, size_t count, Gating gating) {
 
 }  // namespace
 
-Lookahead::Lookahead(const Config & config, const std::deque<ModelFile> & files)
+Lookahead::Lookahead(const Config & config, const std::deque<ModelFile> & files, Counters & counters)
     : config_(config), layers_(config.layers.size()) {
     size_t bytes = GGML_MEM_ALIGN;
     for (const Layer & layer : config.layers) {
@@ -77,6 +86,15 @@ Lookahead::Lookahead(const Config & config, const std::deque<ModelFile> & files)
         next.scale.resize(size_t(router.columns), 1);
         next.bias.resize(size_t(config.experts));
         next.preference.resize(next.preference.empty() ? 0 : size_t(config.experts));
+        if (!product_) {
+            const size_t size = 2 * ggml_tensor_overhead() + ggml_graph_overhead_custom(4, false);
+            product_.reset(ggml_init({size, nullptr, true}));
+            ggml_tensor * rows = ggml_new_tensor_1d(product_.get(), GGML_TYPE_F32, router.columns);
+            logits_ = ggml_mul_mat(product_.get(), next.weights, rows);
+            graph_ = ggml_new_graph_custom(product_.get(), 4, false);
+            ggml_build_forward_expand(graph_, logits_);
+            counters.graphs_built++;
+        }
     }
 }
 
@@ -106,7 +124,7 @@ std::vector<int> Lookahead::guess(const Batch & batch, ggml_backend_t cpu,
         for (int expert = 0; expert < config_.experts; expert++) {
             guesses.push_back({expert, size_t(batch.slots)});
         }
-    } else if (input != steps.end()) {
+    } else if (input != steps.end() && batch.has_rows()) {
         guesses = rank(batch, size_t(input - steps.begin()), cpu);
     }
     std::vector<int> experts;
@@ -127,22 +145,16 @@ std::vector<Lookahead::Guess> Lookahead::rank(const Batch & batch, size_t input,
     const Next & next = layers_[guessed_layer_];
     const size_t width = next.scale.size(), experts = size_t(config_.experts);
     const int64_t tokens = std::min(batch.tokens, kMostTokens);
-    const size_t bytes = size_t(tokens) * (width + experts) * sizeof(float) +
-                         3 * ggml_tensor_overhead() + ggml_graph_overhead_custom(4, false);
-    scratch_.resize(std::max(scratch_.size(), bytes));
-    const ggml_context_ptr context(ggml_init({scratch_.size(), scratch_.data(), false}));
-
-    ggml_tensor * rows = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, int64_t(width), tokens);
+    logits_->src[0] = next.weights;
+    lay_over(logits_->src[1], rows_, width, tokens);
+    lay_over(logits_, scores_, experts, tokens);
     for (int64_t token = 0; token < tokens; token++) {
-        float * row = static_cast<float *>(rows->data) + size_t(token) * width;
+        float * row = rows_.data() + size_t(token) * width;
         const int64_t pair = token * batch.tokens / tokens * batch.slots;
         batch.gather(input, {0, {pair}}, reinterpret_cast<char *>(row));
         std::transform(row, row + width, next.scale.begin(), row, std::multiplies<>());
     }
-    ggml_tensor * logits = ggml_mul_mat(context.get(), next.weights, rows);
-    ggml_cgraph * graph = ggml_new_graph_custom(context.get(), 4, false);
-    ggml_build_forward_expand(graph, logits);
-    if (ggml_backend_graph_compute(cpu, graph) != GGML_STATUS_SUCCESS) {
+    if (ggml_backend_graph_compute(cpu, graph_) != GGML_STATUS_SUCCESS) {
         throw std::runtime_error("cannot compute the next layer's router");
     }
 
@@ -150,7 +162,7 @@ std::vector<Lookahead::Guess> Lookahead::rank(const Batch & batch, size_t input,
     std::vector<size_t> best(experts, slots);
     std::vector<int> order(experts);
     for (int64_t token = 0; token < tokens; token++) {
-        float * scores = static_cast<float *>(logits->data) + size_t(token) * experts;
+        float * scores = scores_.data() + size_t(token) * experts;
         std::transform(scores, scores + experts, next.bias.begin(), scores, std::plus<>());
         if (!next.preference.empty()) {
             gate(scores, experts, config_.gating);

@@ -10,19 +10,23 @@
 #include <functional>
 
 #include "batch.h"
+#include "counters.h"
 #include "model_file.h"
 
 namespace billet {
 
 class Lookahead {
 public:
-    Lookahead(const Config & config, const std::deque<ModelFile> & files);
+    static constexpr int64_t kMostTokens = 32;  // that it looks at, spread over a batch
+
+    Lookahead(const Config & config, const std::deque<ModelFile> & files, Counters & counters);
 
     // Marks the last guesses against what `batch` really needs.
     void learn(const Batch & batch);
 
     // Ids of the layer after the batch's, the likeliest first. Only those that are `absent` count
-    // towards the score, since those are the hard ones.
+    // towards the score, since those are the hard ones. Without the batch's rows on the host, the
+    // only guess is the whole layer.
     std::vector<int> guess(const Batch & batch, ggml_backend_t cpu,
                            const std::function<bool(int)> & absent);
 
@@ -44,7 +48,10 @@ private:
     const Config & config_;
     ggml_context_ptr routers_;
     std::vector<Next> layers_;
-    std::vector<char> scratch_;
+    ggml_context_ptr product_;  // one graph, which each guess points at a router
+    ggml_cgraph * graph_ = nullptr;
+    ggml_tensor * logits_ = nullptr;
+    std::vector<float> rows_, scores_;
     size_t guessed_layer_ = 0;
     std::vector<Guess> open_;  // the absent guesses for that layer
 };

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "page_cache.h"
+#include "streams.h"
 
 namespace billet {
 namespace {
@@ -15,7 +16,7 @@ thread_local ggml_threadpool_t engine_pool = nullptr;
 
 struct Instance {
     Plugin & plugin;
-    int threads = 1;
+    Site site;
 };
 
 template <typename Handle>
@@ -23,32 +24,42 @@ Plugin & plugin_of(Handle handle) {
     return *static_cast<Plugin *>(handle->context);
 }
 
+Front & front_of(ggml_backend_dev_t device) { return *static_cast<Front *>(device->context); }
+
 Instance & instance_of(ggml_backend_t backend) { return *static_cast<Instance *>(backend->context); }
 
-void set_threads(ggml_backend_t backend, int threads) { instance_of(backend).threads = threads; }
+ggml_backend_dev_t card_of(const Front & front) {
+    return front.card ? ggml_backend_dev_by_name(front.plugin.config.cards[*front.card].device.c_str()) : nullptr;
+}
+
+void set_threads(ggml_backend_t backend, int threads) { instance_of(backend).site.threads.count = threads; }
 
 ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
-    Plugin & plugin = plugin_of(device);
+    Front & front = front_of(device);
+    Plugin & plugin = front.plugin;
+    ggml_backend_t stream = take_last_stream(card_of(front));
     if (std::exchange(plugin.loading, false)) {  // never in a dry run, which maps nothing
         after_load(plugin.config);
         if (!plugin.dealer.load()) {
             return nullptr;
         }
     }
-    plugin.counters->contexts++;
+    plugin.counters->contexts += &front == &plugin.fronts[0];
 
     static ggml_guid guid = {'b', 'i', 'l', 'l', 'e', 't', 0x5c, 0x91, 0x0e, 0x47, 0xd2, 0x38};
     ggml_backend_i calls{};
-    calls.get_name = [](ggml_backend_t) { return kName; };
+    calls.get_name = [](ggml_backend_t backend) { return front_of(backend->device).name.c_str(); };
     calls.free = [](ggml_backend_t backend) {
+        instance_of(backend).plugin.dealer.forget(instance_of(backend).site);
         delete &instance_of(backend);
         delete backend;
     };
     calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph * graph) {
-        const Instance & instance = instance_of(backend);
-        return instance.plugin.dealer.compute(graph, {instance.threads, engine_pool});
+        Instance & instance = instance_of(backend);
+        instance.site.threads.pool = engine_pool;
+        return instance.plugin.dealer.compute(graph, instance.site);
     };
-    return new ggml_backend{&guid, calls, &plugin.compute_device, new Instance{plugin}};
+    return new ggml_backend{&guid, calls, &front.compute_device, new Instance{plugin, {{}, front.card, stream}}};
 }
 
 ggml_backend_buffer_t relabel(ggml_backend_buffer_t buffer, ggml_backend_buffer_type_t type) {
@@ -71,54 +82,78 @@ ggml_backend_buffer_type_i weights_calls() {
     return calls;
 }
 
+// The stores end with the engine's model: when it sleeps, and at exit, while the cards are still there.
+ggml_backend_buffer_t map_weights(ggml_backend_dev_t device, void * data, size_t size, size_t) {
+    Plugin & plugin = front_of(device).plugin;
+    if (!std::exchange(plugin.loading, true)) {
+        before_load(plugin.config);
+        for (const Front & front : plugin.fronts) {
+            if (ggml_backend_dev_t card = card_of(front)) {
+                watch_streams(card);
+            }
+        }
+    }
+    ggml_backend_buffer_t buffer = relabel(ggml_backend_cpu_buffer_from_ptr(data, size), &plugin.weights);
+    plugin.mappings++;
+    buffer->iface.free_buffer = [](ggml_backend_buffer_t freed) {
+        if (Plugin & owner = plugin_of(freed->buft); --owner.mappings == 0) {
+            owner.dealer.unload();
+        }
+    };
+    return buffer;
+}
+
 ggml_backend_device_i device_calls() {
     ggml_backend_device_i calls{};
-    calls.get_name = [](ggml_backend_dev_t) { return kName; };
+    calls.get_name = [](ggml_backend_dev_t device) { return front_of(device).name.c_str(); };
     calls.get_description = [](ggml_backend_dev_t) { return "billet's experts, placed by id"; };
     calls.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) { *free = *total = 0; };
     calls.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
     calls.get_props = [](ggml_backend_dev_t device, ggml_backend_dev_props * props) {
         *props = {};
-        props->name = kName;
+        props->name = ggml_backend_dev_name(device);
         props->description = ggml_backend_dev_description(device);
         props->type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
         props->caps.buffer_from_host_ptr = props->caps.mmap_support = true;
     };
     calls.init_backend = new_backend;
-    calls.get_buffer_type = [](ggml_backend_dev_t device) { return &plugin_of(device).weights; };
-    calls.buffer_from_host_ptr = [](ggml_backend_dev_t device, void * data, size_t size, size_t) {
-        Plugin & plugin = plugin_of(device);
-        if (!std::exchange(plugin.loading, true)) {
-            before_load(plugin.config);
-        }
-        return relabel(ggml_backend_cpu_buffer_from_ptr(data, size), &plugin.weights);
-    };
+    calls.get_buffer_type = [](ggml_backend_dev_t device) { return &front_of(device).plugin.weights; };
+    calls.buffer_from_host_ptr = map_weights;
     calls.supports_op = [](ggml_backend_dev_t device, const ggml_tensor * node) {
-        return plugin_of(device).claims.claims(node);
+        const Front & front = front_of(device);
+        const auto layer = front.plugin.claims.layer_of(node);
+        return layer && front.plugin.card_of[*layer] == front.card;
     };
-    calls.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) {
-        return ggml_backend_buft_is_host(type);
+    // A card's front fetches what lies elsewhere, so the scheduler always waits for the split before.
+    calls.supports_buft = [](ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
+        return front_of(device).card || ggml_backend_buft_is_host(type);
     };
     return calls;
 }
 
-ggml_backend_device_i compute_device_calls() {
-    ggml_backend_device_i calls = device_calls();
+ggml_backend_buffer_type_t compute_type(ggml_backend_dev_t device) {
+    Front & front = front_of(device);
+    if (ggml_backend_dev_t card = card_of(front)) {
+        auto & [alias, real] = front.card_type;
+        if (!real) {
+            alias = *(real = ggml_backend_dev_buffer_type(card));
+            alias.iface.alloc_buffer = [](ggml_backend_buffer_type_t type, size_t size) {
+                return ggml_backend_buft_alloc_buffer(reinterpret_cast<Front::CardType *>(type)->real, size);
+            };
+        }
+        return &alias;
+    }
     // Beside a card, the engine gives the CPU that card's pinned memory.
-    calls.get_buffer_type = [](ggml_backend_dev_t device) {
-        const auto & cards = plugin_of(device).config.cards;
-        auto * card = cards.empty() ? nullptr : ggml_backend_dev_by_name(cards[0].device.c_str());
-        ggml_backend_buffer_type_t pinned = card ? ggml_backend_dev_host_buffer_type(card) : nullptr;
-        return pinned ? pinned : ggml_backend_cpu_buffer_type();
-    };
-    return calls;
+    ggml_backend_dev_t first = ggml_backend_dev_by_name(front.plugin.config.first_card.c_str());
+    ggml_backend_buffer_type_t pinned = first ? ggml_backend_dev_host_buffer_type(first) : nullptr;
+    return pinned ? pinned : ggml_backend_cpu_buffer_type();
 }
 
 ggml_backend_reg_i registry_calls() {
     ggml_backend_reg_i calls{};
     calls.get_name = [](ggml_backend_reg_t) { return kName; };
-    calls.get_device_count = [](ggml_backend_reg_t) -> size_t { return 1; };
-    calls.get_device = [](ggml_backend_reg_t reg, size_t) { return &plugin_of(reg).device; };
+    calls.get_device_count = [](ggml_backend_reg_t reg) { return plugin_of(reg).fronts.size(); };
+    calls.get_device = [](ggml_backend_reg_t reg, size_t i) { return &plugin_of(reg).fronts[i].device; };
     calls.get_proc_address = [](ggml_backend_reg_t, const char * name) -> void * {
         const bool wanted = std::strcmp(name, "ggml_backend_set_n_threads") == 0;
         return wanted ? reinterpret_cast<void *>(set_threads) : nullptr;
@@ -136,15 +171,34 @@ void set_threadpool(ggml_backend_t cpu, ggml_threadpool_t pool) {
 
 }  // namespace
 
+Front::Front(Plugin & of, std::optional<size_t> number)
+    : plugin(of),
+      card(number),
+      name(kName + (number.value_or(0) ? std::to_string(*number) : "")),
+      device{device_calls(), &of.registry, this},
+      compute_device(device) {
+    compute_device.iface.get_buffer_type = compute_type;
+}
+
 Plugin::Plugin(Config plan)
     : config(std::move(plan)),
       counters(map_counters(config)),
       registry{GGML_BACKEND_API_VERSION, registry_calls(), this},
-      device{device_calls(), &registry, this},
-      weights{weights_calls(), &device, this},
-      compute_device{compute_device_calls(), &registry, this},
+      weights{weights_calls(), nullptr, this},
+      card_of(config.layers.size()),
       claims(config, &weights),
-      dealer(config, claims, *counters) {}
+      dealer(config, claims, *counters) {
+    for (size_t number = 0; number < config.cards.size(); number++) {
+        fronts.emplace_back(*this, number);
+        for (const Holding & holding : config.cards[number].holdings) {
+            card_of.at(holding.layer) = number;
+        }
+    }
+    if (fronts.empty()) {
+        fronts.emplace_back(*this, std::nullopt);
+    }
+    weights.device = &fronts[0].device;
+}
 
 void intercept_cpu_registry() {
     auto & lookup = ggml_backend_cpu_reg()->iface.get_proc_address;

@@ -1,4 +1,4 @@
-// The backend as ggml sees it: a registry with one accelerator, which has one buffer type.
+// The backend as ggml sees it: a registry with an accelerator for each card, or one for the host.
 #pragma once
 
 #include <ggml-backend-impl.h>
@@ -7,23 +7,44 @@
 
 namespace billet {
 
+struct Plugin;
+
+// The accelerator that claims one card's layers, or with no card all of them.
+struct Front {
+    Front(Plugin & of, std::optional<size_t> number);
+
+    Plugin & plugin;
+    const std::optional<size_t> card;  // in Config::cards
+    const std::string name;
+
+    // The loader's view. Its buffer type, "BILLET", keeps the planned stacks mapped and untouched.
+    ggml_backend_device device;
+
+    // The scheduler's view. Its memory is the card's or the CPU's, so the scheduler copies nothing.
+    ggml_backend_device compute_device;
+
+    // The card's buffer type under another address. Given the same one, the scheduler would move
+    // the middle of each chain to the card, and the dry run would count the card's scratch twice.
+    struct CardType {
+        ggml_backend_buffer_type alias;
+        ggml_backend_buffer_type_t real;
+    } card_type{};
+};
+
 struct Plugin {
     explicit Plugin(Config plan);
 
     const Config config;
     const std::shared_ptr<Counters> counters;
     ggml_backend_reg registry;
-
-    // The loader's view. Its buffer type, "BILLET", keeps the planned stacks mapped and untouched.
-    ggml_backend_device device;
     ggml_backend_buffer_type weights;
-
-    // The scheduler's view. Its buffer type is the CPU's, so the two share one scratch buffer.
-    ggml_backend_device compute_device;
+    std::deque<Front> fronts;
+    std::vector<std::optional<size_t>> card_of;  // for each layer
 
     const Claims claims;
     Dealer dealer;
     bool loading = false;
+    int mappings = 0;  // the engine's buffers over the model's files
 };
 
 // Stops the loader from reading the whole file, and learns which thread pool the engine uses.

@@ -1,10 +1,26 @@
 #include "read_queue.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 #include <utility>
 
+#include "timeline.h"
+
 namespace billet {
+namespace {
+
+void perform(const Read & read) {
+    timeline::mark("read begins", read.bytes);
+    read.file->read(read.offset, read.bytes, read.blocks);
+    if (read.to_front) {
+        std::memmove(read.blocks, read.blocks + read.offset % kBlock, read.bytes);
+        std::memset(read.blocks + read.bytes, 0, kBlock);
+    }
+    timeline::mark("read ends", read.bytes);
+}
+
+}  // namespace
 
 ReadQueue::ReadQueue(int threads) : most_beside_guess_((threads - 1) / 2) {
     for (int i = 0; i < threads; i++) {
@@ -114,7 +130,7 @@ void ReadQueue::work() {
         lock.unlock();
         std::string failure;
         try {
-            read.file->read(read.offset, read.bytes, read.blocks);
+            perform(read);
         } catch (const std::exception & error) {
             failure = error.what();
         }

@@ -19,6 +19,7 @@ struct Read {
     uint64_t offset;
     size_t bytes;
     char * blocks;  // as for ModelFile::read
+    bool to_front = false;  // the bytes then move to the start of `blocks`, with zeros after them
 };
 
 enum class Urgency {

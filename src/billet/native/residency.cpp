@@ -11,7 +11,8 @@ namespace {
 constexpr double kDecay = 0.99;
 constexpr double kLeadFactor = 1.25, kLeadUses = 2;
 // A card behind ggml-rpc has one connection, on which a token's work must pass between pieces.
-constexpr size_t kUploadPiece = size_t(256) << 10;
+constexpr size_t kRpcPiece = size_t(256) << 10;
+constexpr size_t kMostMoves = 4;
 
 // A score is the log of the sum of share / decay^step, so scores never need ageing.
 constexpr double kNeverUsed = -HUGE_VAL;
@@ -26,12 +27,30 @@ double uses_at(double score, size_t step) { return std::exp(score + double(step)
 
 }  // namespace
 
-Residency::Residency(const Config & config, Slots & slots, Counters & counters)
+Residency::Residency(const Config & config, CardStore & store, Slots & slots, Counters & counters)
     : config_(config),
+      store_(store),
       slots_(slots),
       counters_(counters),
-      card_of_(config.layers.size()),
-      scores_(config.layers.size() * config.experts, kNeverUsed) {}
+      scores_(config.layers.size() * config.experts, kNeverUsed) {
+    for (size_t layer = 0; layer < config.layers.size(); layer++) {
+        const std::vector<float> & usage = config.layers[layer].usage;
+        for (size_t expert = 0; expert < usage.size(); expert++) {
+            const double uses = SlotPool::kEarlierWeight * usage[expert] / (1 - kDecay);
+            score(layer, int(expert)) = std::log(uses);
+        }
+    }
+    worker_ = std::thread([this] { work(); });
+}
+
+Residency::~Residency() {
+    {
+        std::lock_guard lock(mutex_);
+        stopping_ = true;
+    }
+    has_work_.notify_one();
+    worker_.join();
+}
 
 void Residency::note_uses(const Batch & batch, size_t step) {
     for (const Group & group : batch.groups) {
@@ -41,67 +60,107 @@ void Residency::note_uses(const Batch & batch, size_t step) {
 }
 
 void Residency::advance(const Batch & batch, size_t step) {
-    if (move_.cold_is_coming) {
+    std::lock_guard lock(mutex_);
+    if (!moves_.empty()) {
         slots_.poll();
-        if (!slots_.is_loading(move_.layer, move_.cold)) {
-            upload();
-        }
-        return;
     }
-    if (transfer_.valid()) {
-        if (transfer_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-            return;
+    for (auto move = moves_.begin(); move != moves_.end();) {
+        if (move->state == Move::kDone) {
+            store_.assign(move->layer, move->slot, move->hot);
+            slots_.forget(move->layer, move->hot);
+            counters_.moves++;
+            move = moves_.erase(move);
+            continue;
         }
-        transfer_.get();
-        card_of_[move_.layer]->set_slot(move_.layer, move_.hot, move_.slot);
-        slots_.forget(move_.layer, move_.hot);
-        counters_.moves++;
+        if (move->state == Move::kColdIsComing && !slots_.is_loading(move->layer, move->cold)) {
+            queue(*move);
+        }
+        ++move;
     }
-    if (card_of_[batch.chain.layer]) {
+    if (has_room_for_a_move(batch.chain.layer)) {
         begin(batch, step);
     }
 }
 
+// Each move pins a slot of the arena, and a chain needs one that is not pinned.
+bool Residency::has_room_for_a_move(size_t layer) const {
+    const int pool = config_.layers[layer].pool;
+    if (pool < 0 || store_.experts(layer).empty()) {
+        return false;
+    }
+    const size_t most = std::clamp<size_t>(config_.pools[size_t(pool)].least_slots / 2, 1, kMostMoves);
+    return moves_.size() < most &&
+           std::none_of(moves_.begin(), moves_.end(), [&](const Move & move) { return move.layer == layer; });
+}
+
 void Residency::begin(const Batch & batch, size_t step) {
     const size_t layer = batch.chain.layer;
-    const DeviceStore & card = *card_of_[layer];
-    int cold = -1;
-    for (int expert = 0; expert < config_.experts; expert++) {
-        if (card.serves(layer, expert) && (cold < 0 || score(layer, expert) < score(layer, cold))) {
-            cold = expert;
-        }
-    }
-    // The candidates are those just used that the arena has, which leaves out the remotes' ids.
+    const std::vector<int> & held = store_.experts(layer);
+    const int cold = *std::min_element(held.begin(), held.end(),
+                                       [&](int a, int b) { return score(layer, a) < score(layer, b); });
+    // The candidates are those in use that the arena has, which leaves out the remotes' ids.
     double most = kLeadFactor * uses_at(score(layer, cold), step) + kLeadUses;
-    move_ = {layer, -1, cold, card.slot(layer, cold)};
+    int hot = DeviceStore::kNone;
     for (const Group & group : batch.groups) {
         const double uses = uses_at(score(layer, group.expert), step);
-        if (uses > most && !card.serves(layer, group.expert) && slots_.pin_whole(layer, group.expert)) {
-            if (move_.hot >= 0) {
-                slots_.release(layer, move_.hot);
+        if (uses > most && !store_.serves(layer, group.expert) && slots_.pin_whole(layer, group.expert)) {
+            if (hot != DeviceStore::kNone) {
+                slots_.release(layer, hot);
             }
-            move_.hot = group.expert;
+            hot = group.expert;
             most = uses;
         }
     }
-    if (move_.hot < 0) {
+    if (hot == DeviceStore::kNone) {
         return;
     }
-    // An arena that pages would evict the cold one again, or reads it when it is next used.
-    move_.cold_is_coming = config_.preload && slots_.fill(layer, cold, Urgency::Warm);
-    if (!move_.cold_is_coming) {
-        upload();
+    // An arena that pages would evict the cold one again, or reads it when it is next used. One
+    // that holds every expert has a single slot to spare, which an earlier move may have.
+    const bool is_coming = config_.preload && slots_.fill(layer, cold, Urgency::Warm);
+    if (config_.preload && !is_coming && !moves_.empty()) {
+        return slots_.release(layer, hot);
+    }
+    Move & move = moves_.emplace_back(Move{layer, hot, cold, store_.slot(layer, cold)});
+    if (!is_coming) {
+        queue(move);
     }
 }
 
-void Residency::upload() {
-    DeviceStore & card = *card_of_[move_.layer];
-    card.set_slot(move_.layer, move_.cold, DeviceStore::kNoSlot);
-    move_.cold_is_coming = false;
-    const ExpertData data = slots_.data(move_.layer, move_.hot);
-    transfer_ = std::async(std::launch::async, [this, &card, data] {
-        put(card.shelf(move_.layer), move_.slot, data, ~0u, kUploadPiece);
-    });
+void Residency::queue(Move & move) {
+    store_.assign(move.layer, move.slot, DeviceStore::kNone);
+    move.data = slots_.data(move.layer, move.hot);
+    move.state = Move::kQueued;
+    has_work_.notify_one();
+}
+
+void Residency::work() try {
+    const bool behind_rpc = store_.card.share.device.rfind("RPC", 0) == 0;
+    std::unique_lock lock(mutex_);
+    while (true) {
+        auto move = moves_.end();
+        has_work_.wait(lock, [&] {
+            move = std::find_if(moves_.begin(), moves_.end(), [](auto & m) { return m.state == Move::kQueued; });
+            return stopping_ || move != moves_.end();
+        });
+        if (stopping_) {
+            return;
+        }
+        lock.unlock();
+        const Shelf & shelf = store_.shelf(move->layer);
+        for (size_t i = 0; i < shelf.size(); i++) {
+            const size_t bytes = shelf[i]->nb[2], piece = behind_rpc ? kRpcPiece : bytes;
+            for (size_t done = 0; done < bytes; done += piece) {
+                ggml_backend_tensor_set(shelf[i], move->data[i].data + done, size_t(move->slot) * bytes + done,
+                                        std::min(piece, bytes - done));
+                counters_.copies++;
+            }
+            counters_.bus_expert_bytes += bytes;
+        }
+        lock.lock();
+        move->state = Move::kDone;
+    }
+} catch (const std::exception & error) {
+    counters_.fail(error);
 }
 
 }  // namespace billet

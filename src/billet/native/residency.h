@@ -1,12 +1,14 @@
-// Moves hot experts from the arena onto the cards, one at a time and in the background.
+// Moves hot experts from the arena onto one card, a few at a time and in the background.
 //
 // A move has two transfers. The coldest expert of the layer is read into a free slot of the arena,
-// if there is one, and leaves the card. The hot one is then copied into the slot that it left, and
-// leaves the arena. The maps change only between chains and each expert is served throughout, so
-// no token waits and none is computed from half an expert.
+// if that holds every expert, and leaves the card. The hot one is then copied into the slot that it
+// left, and leaves the arena. The maps change only while the card is idle and each expert is served
+// throughout, so no token waits and none is computed from half an expert.
 #pragma once
 
-#include <future>
+#include <condition_variable>
+#include <list>
+#include <thread>
 
 #include "device_store.h"
 #include "slots.h"
@@ -15,34 +17,40 @@ namespace billet {
 
 class Residency {
 public:
-    Residency(const Config & config, Slots & slots, Counters & counters);
-
-    // `card` holds ids of `layer`.
-    void watch(size_t layer, DeviceStore & card) { card_of_[layer] = &card; }
+    Residency(const Config & config, CardStore & store, Slots & slots, Counters & counters);
+    ~Residency();  // waits for the transfer under way
 
     void note_uses(const Batch & batch, size_t step);
 
-    // After a chain: takes a finished transfer in, or starts a move in the chain's layer.
+    // Before a chain is dealt: takes finished transfers in, and may start a move in its layer.
     void advance(const Batch & batch, size_t step);
 
 private:
     struct Move {
+        enum State { kColdIsComing, kQueued, kDone };
+
         size_t layer;
         int hot, cold, slot;
-        bool cold_is_coming = false;
+        State state = kColdIsComing;
+        ExpertData data = {};
     };
 
+    bool has_room_for_a_move(size_t layer) const;
     void begin(const Batch & batch, size_t step);
-    void upload();
+    void queue(Move & move);
+    void work();
     double & score(size_t layer, int expert) { return scores_[layer * config_.experts + expert]; }
 
     const Config & config_;
+    CardStore & store_;
     Slots & slots_;
     Counters & counters_;
-    std::vector<DeviceStore *> card_of_;
     std::vector<double> scores_;
-    Move move_{};
-    std::future<void> transfer_;  // last, so that it is waited for first
+    std::mutex mutex_;
+    std::condition_variable has_work_;
+    std::list<Move> moves_;
+    bool stopping_ = false;
+    std::thread worker_;
 };
 
 }  // namespace billet

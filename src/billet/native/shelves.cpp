@@ -1,11 +1,12 @@
 #include "shelves.h"
 
 #include <algorithm>
-#include <stdexcept>
+
+#include "counters.h"
 
 namespace billet {
 
-Shelves::Shelves(ggml_backend_t backend, const std::vector<std::pair<const Layer *, int>> & sizes) {
+Shelves::Shelves(ggml_backend_buffer_type_t type, const std::vector<std::pair<const Layer *, int>> & sizes) {
     size_t tensors = 0;
     for (const auto & [layer, slots] : sizes) {
         tensors += slots ? layer->stacks.size() : 0;
@@ -22,24 +23,19 @@ Shelves::Shelves(ggml_backend_t backend, const std::vector<std::pair<const Layer
         }
     }
     if (tensors) {
-        buffer_.reset(ggml_backend_alloc_ctx_tensors(context_.get(), backend));
+        buffer_.reset(ggml_backend_alloc_ctx_tensors_from_buft(context_.get(), type));
         if (!buffer_) {
-            throw std::runtime_error(std::string(ggml_backend_name(backend)) + " has no room for " +
-                                     std::to_string(bytes) + " bytes of experts");
+            throw CardFull(std::string(ggml_backend_buft_name(type)) + " has no room for " +
+                           std::to_string(bytes) + " bytes of experts");
         }
         ggml_backend_buffer_set_usage(buffer_.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     }
 }
 
-void put(const Shelf & shelf, int slot, const ExpertData & expert, unsigned stacks, size_t piece) {
-    for (size_t i = 0; i < shelf.size(); i++) {
-        const size_t bytes = stacks >> i & 1 ? shelf[i]->nb[2] : 0;
-        for (size_t done = 0; done < bytes;) {
-            const size_t now = std::min(piece, bytes - done);
-            ggml_backend_tensor_set(shelf[i], expert[i] + done, slot * bytes + done, now);
-            done += now;
-        }
-    }
+ExpertData spans_of(const Shelf & shelf) {
+    ExpertData spans(shelf.size());
+    std::transform(shelf.begin(), shelf.end(), spans.begin(), span_of);
+    return spans;
 }
 
 }  // namespace billet

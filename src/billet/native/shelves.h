@@ -6,11 +6,9 @@
 #include <vector>
 
 #include "config.h"
+#include "span.h"
 
 namespace billet {
-
-// One expert in host memory: where each of its stacks starts.
-using ExpertData = std::vector<const char *>;
 
 // A layer's stacks, with one slot for each expert that the device holds of it.
 using Shelf = std::vector<ggml_tensor *>;
@@ -18,7 +16,11 @@ using Shelf = std::vector<ggml_tensor *>;
 class Shelves {
 public:
     // A shelf for each layer, with that many slots. One with none is empty.
-    Shelves(ggml_backend_t backend, const std::vector<std::pair<const Layer *, int>> & sizes);
+    Shelves(ggml_backend_buffer_type_t type, const std::vector<std::pair<const Layer *, int>> & sizes);
+
+    // For slots that may stay empty. CUDA reads past the end of a row, and so into the next slot,
+    // where a NaN would spread.
+    void clear() { ggml_backend_buffer_clear(buffer_.get(), 0); }
 
     const Shelf & operator[](size_t index) const { return shelves_[index]; }
 
@@ -28,7 +30,6 @@ private:
     std::vector<Shelf> shelves_;
 };
 
-// Copies the stacks in `stacks`, a bit for each, into a slot, `piece` bytes at a time.
-void put(const Shelf & shelf, int slot, const ExpertData & expert, unsigned stacks, size_t piece);
+ExpertData spans_of(const Shelf & shelf);
 
 }  // namespace billet

@@ -36,6 +36,7 @@ public:
     // Gives an absent expert a free slot, pinned.
     size_t take(size_t key);
     bool has_free_slot() const { return !free_.empty() && *free_.begin() < limit_; }
+    size_t next_free_slot() const { return *free_.begin(); }
 
     // The unpinned expert to evict next, if there is one.
     std::optional<size_t> coldest();

@@ -9,17 +9,19 @@ constexpr size_t kSlotsForEachGuess = 8;  // so guesses displace only the coldes
 
 }  // namespace
 
-Slots::Memory::Memory(const Pool & planned, const Config & config)
+Slots::Memory::Memory(const Pool & planned, const Config & config, ggml_backend_dev_t card)
     : plan(planned),
       policy(plan.slots, config.layers.size(), size_t(config.experts)),
-      pages(plan.slots * plan.slot_bytes),
+      pages(plan, card),
       slots(plan.slots),
-      touched(plan.slots) {}
+      touched(plan.slots),
+      most(plan.slots) {}
 
-Slots::Slots(const Config & config, const std::deque<ModelFile> & files, Counters & counters)
+Slots::Slots(const Config & config, const std::deque<ModelFile> & files, Counters & counters,
+             ggml_backend_dev_t card)
     : config_(config), files_(files), counters_(counters), queue_(config.readers) {
     for (const Pool & pool : config.pools) {
-        pools_.emplace_back(pool, config);
+        pools_.emplace_back(pool, config, card);
     }
     for (size_t index = 0; index < config.layers.size(); index++) {
         const Layer & layer = config.layers[index];
@@ -75,7 +77,7 @@ bool Slots::fill(size_t layer, int expert, Urgency urgency) {
     std::lock_guard lock(mutex_);
     const size_t key = key_of(layer, expert);
     SlotPool & policy = memory_of(key).policy;
-    if (policy.slot(key) || !policy.has_free_slot()) {
+    if (policy.slot(key) || !has_free_slot(memory_of(key))) {
         return false;
     }
     take(key);
@@ -174,10 +176,13 @@ bool Slots::is_loading(size_t layer, int expert) {
 
 ExpertData Slots::data(size_t layer, int expert) {
     std::lock_guard lock(mutex_);
+    const size_t key = key_of(layer, expert);
+    const SlotMemory & pages = memory_of(key).pages;
+    ggml_backend_buffer_t buffer = pages.at(*memory_of(key).policy.slot(key)).buffer;
     ExpertData starts;
     for (const Stack & stack : config_.layers[layer].stacks) {
-        const char * start = blocks(key_of(layer, expert), starts.size());
-        starts.push_back(start + stack.offset_of(expert) % kBlock);
+        const size_t lead = pages.wants_front(stack, expert) ? 0 : stack.offset_of(expert) % kBlock;
+        starts.push_back({buffer, blocks(key, starts.size()) + lead});
     }
     return starts;
 }
@@ -198,11 +203,12 @@ void Slots::withhold(uint64_t bytes) {
     std::lock_guard lock(mutex_);
     uint64_t planned = 0, usable = 0;
     for (const Memory & pool : pools_) {
-        planned += pool.pages.size;
+        planned += pool.plan.slots * pool.plan.slot_bytes;
     }
     for (Memory & pool : pools_) {
         const double kept = 1 - double(std::min(bytes, planned)) / double(planned);
-        const size_t limit = std::max(pool.plan.least_slots, size_t(kept * double(pool.plan.slots)));
+        const size_t wanted = pool.pages.round_down(size_t(kept * double(pool.plan.slots)));
+        const size_t limit = std::max(pool.plan.least_slots, std::min(wanted, pool.most));
         pool.policy.set_limit(limit);
         usable += limit;
         size_t end = pool.touched = std::max(pool.touched, limit);
@@ -212,18 +218,35 @@ void Slots::withhold(uint64_t bytes) {
             }
             const bool pinned = pool.policy.key_in(slot).has_value();
             if (pinned || slot == limit) {
-                pool.pages.discard((slot + pinned) * pool.plan.slot_bytes, end * pool.plan.slot_bytes);
+                pool.pages.discard(slot + pinned, end);
                 pool.touched = end == pool.touched ? slot + pinned : pool.touched;
                 end = slot;
             }
         }
+        pool.pages.close_from(pool.touched);
     }
     counters_.arena_slots = usable;
 }
 
+// If the card cannot map another piece, the arena stays at the size that it has reached.
+bool Slots::has_free_slot(Memory & memory) {
+    if (!memory.policy.has_free_slot()) {
+        return false;
+    }
+    const size_t slot = memory.policy.next_free_slot();
+    if (memory.pages.open(slot)) {
+        return true;
+    }
+    if (slot < memory.plan.least_slots) {
+        throw CardFull("the card cannot map the arena");
+    }
+    memory.policy.set_limit(memory.most = slot);
+    return false;
+}
+
 bool Slots::take(size_t key) {
     Memory & memory = memory_of(key);
-    if (!memory.policy.has_free_slot()) {
+    if (!has_free_slot(memory)) {
         const auto coldest = memory.policy.coldest();
         if (!coldest) {
             return false;
@@ -252,8 +275,9 @@ void Slots::request(size_t key, unsigned stacks, Urgency urgency) {
     for (size_t i = 0; i < layer_of(key).stacks.size(); i++) {
         const Stack & stack = layer_of(key).stacks[i];
         if ((stacks & ~slot.stacks) >> i & 1) {
-            reads.push_back({&files_.at(stack.file), stack.offset_of(int(key % config_.experts)),
-                             stack.expert_bytes, blocks(key, i)});
+            const int expert = int(key % config_.experts);
+            reads.push_back({&files_.at(stack.file), stack.offset_of(expert), stack.expert_bytes,
+                             blocks(key, i), memory_of(key).pages.wants_front(stack, expert)});
             counters_.bytes_read += stack.expert_bytes;
         }
     }
@@ -279,7 +303,7 @@ void Slots::take_in(const std::vector<size_t> & landed) {
 
 char * Slots::blocks(size_t key, size_t stack) {
     const Memory & memory = memory_of(key);
-    char * at = memory.pages.data + *memory.policy.slot(key) * memory.plan.slot_bytes;
+    char * at = memory.pages.at(*memory.policy.slot(key)).data;
     for (size_t before = 0; before < stack; before++) {
         at += blocks_for(layer_of(key).stacks[before].expert_bytes);
     }

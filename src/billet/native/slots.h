@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "counters.h"
-#include "pages.h"
 #include "read_queue.h"
 #include "shelves.h"
+#include "slot_memory.h"
 #include "slot_pool.h"
 
 namespace billet {
@@ -22,7 +22,9 @@ public:
         Absent,     // and so not pinned
     };
 
-    Slots(const Config & config, const std::deque<ModelFile> & files, Counters & counters);
+    // `card` is the one that computes from the slots in place, if any does.
+    Slots(const Config & config, const std::deque<ModelFile> & files, Counters & counters,
+          ggml_backend_dev_t card);
 
     // Pins an expert that has a slot, and asks for those of `stacks` that it lacks.
     Found find(size_t layer, int expert, unsigned stacks);
@@ -54,7 +56,6 @@ public:
     bool has_slot(size_t layer, int expert);
     bool is_loading(size_t layer, int expert);
     ExpertData data(size_t layer, int expert);  // of a pinned expert
-    const Pages & pages(size_t layer) { return pool_of(layer).pages; }
     size_t usable(size_t layer);  // slots that the layer shares with others
 
     // The uses of all of a layer's experts in one step, each as a share of the step's tokens.
@@ -70,15 +71,17 @@ private:
     };
 
     struct Memory {
-        Memory(const Pool & planned, const Config & config);
+        Memory(const Pool & planned, const Config & config, ggml_backend_dev_t card);
 
         const Pool & plan;
         SlotPool policy;
-        Pages pages;
+        SlotMemory pages;
         std::vector<Slot> slots;
         size_t touched;  // the slots from here on have been given back
+        size_t most;     // that the card has been able to map
     };
 
+    bool has_free_slot(Memory & memory);
     bool take(size_t key);
     void withdraw();
     void request(size_t key, unsigned stacks, Urgency urgency);

@@ -9,12 +9,8 @@ constexpr std::chrono::milliseconds kWarmingPause(2), kPause(20);
 }  // namespace
 
 Upkeep::Upkeep(Slots & slots, Counters & counters, Startup & startup,
-               std::deque<std::pair<size_t, int>> warm, bool can_shrink)
-    : slots_(slots),
-      counters_(counters),
-      startup_(startup),
-      warm_(std::move(warm)),
-      can_shrink_(can_shrink) {
+               std::deque<std::pair<size_t, int>> warm)
+    : slots_(slots), counters_(counters), startup_(startup), warm_(std::move(warm)) {
     counters.warming = warm_.size();
     thread_ = std::thread([this] { run(); });
 }
@@ -32,9 +28,7 @@ void Upkeep::run() try {
     std::unique_lock lock(mutex_);
     do {
         slots_.poll();
-        if (can_shrink_) {
-            slots_.withhold(counters_.withheld_bytes);
-        }
+        slots_.withhold(counters_.withheld_bytes);
         if (startup_.is_over()) {
             warm_some();
         }

@@ -14,7 +14,7 @@ public:
     // `warm` lists layers and experts to read into the free slots, the first first. That waits for
     // the end of `startup`, which it would slow.
     Upkeep(Slots & slots, Counters & counters, Startup & startup,
-           std::deque<std::pair<size_t, int>> warm, bool can_shrink);
+           std::deque<std::pair<size_t, int>> warm);
     ~Upkeep();
 
 private:
@@ -25,7 +25,6 @@ private:
     Counters & counters_;
     Startup & startup_;
     std::deque<std::pair<size_t, int>> warm_, coming_;
-    const bool can_shrink_;
     std::mutex mutex_;
     std::condition_variable stop_;
     bool stopping_ = false;

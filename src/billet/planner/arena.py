@@ -76,7 +76,7 @@ def demand_of(setting: Setting, card_ids: Sequence[int]) -> Demand:
             total += layers * ids * expert_bytes
             heaviest = max(heaviest, ids * expert_bytes)
     # An expert that leaves a card needs a slot before the one that replaces it gives up its own.
-    spare = int(bool(setting.cards) and not setting.pinned)
+    spare = int(setting.by_id)
     in_flight = max(2, setting.model.experts_used)
     return Demand(
         total,

@@ -7,7 +7,7 @@ from itertools import accumulate
 from billet.machine.spec import Card
 from billet.planner.blocks import split_blocks
 from billet.planner.card_shortfall import card_over, card_under_floor
-from billet.planner.setting import STAGED_EXPERTS, Setting
+from billet.planner.setting import Setting
 from billet.refusals import BadOption
 from billet.units import GIB, MIB
 
@@ -60,6 +60,8 @@ def plan_cards(setting: Setting) -> tuple[CardPlan, ...]:
 def with_experts(setting: Setting, plan: CardPlan, limit_bytes: int) -> CardPlan:
     """Deal ids to the card's layers in turn, and stop at the first that passes `limit_bytes`."""
     sizes = [setting.weights.routed[i].expert_bytes for i in plan.routed]
+    if not setting.by_id:
+        return _with_whole_layers(setting, plan, sizes, limit_bytes)
     sums = [0, *accumulate(sizes)]
     rounds = min(setting.local_ids, limit_bytes // sums[-1]) if sizes else setting.local_ids
     left = limit_bytes - rounds * sums[-1]
@@ -73,12 +75,25 @@ def with_experts(setting: Setting, plan: CardPlan, limit_bytes: int) -> CardPlan
     )
 
 
+def _with_whole_layers(
+    setting: Setting, plan: CardPlan, sizes: list[int], limit_bytes: int
+) -> CardPlan:
+    """The last layers that fit, as -ncmoe would leave them."""
+    ids = setting.most_card_ids
+    sums = [0, *accumulate(ids * size for size in reversed(sizes))]
+    layers = bisect_right(sums, limit_bytes) - 1
+    counts = (0,) * (len(sizes) - layers) + (ids,) * layers
+    return replace(plan, ids=counts, expert_bytes=sums[layers], mtp_bytes=0)
+
+
 def next_bytes(setting: Setting, plan: CardPlan) -> int | None:
     """The size of what `with_experts` would add next, if anything is left to add."""
     fewest = min(plan.ids, default=setting.local_ids)
-    if fewest < setting.local_ids:
+    if fewest >= setting.most_card_ids:
+        return None
+    if setting.by_id:
         return setting.weights.routed[plan.routed[plan.ids.index(fewest)]].expert_bytes
-    return None
+    return setting.weights.routed[plan.routed[plan.ids.count(0) - 1]].nbytes
 
 
 def _budgets(setting: Setting) -> list[int]:
@@ -95,12 +110,12 @@ def _budgets(setting: Setting) -> list[int]:
 
 def _fixed_terms(setting: Setting) -> dict[str, int]:
     routed = setting.weights.routed
-    if setting.pinned:  # for a prompt, the engine copies a host layer's stacks over, one at a time
-        ids = setting.pinned_ids
+    staging = setting.staging_bytes
+    if not setting.by_id:  # for a prompt, the engine copies a host layer's stacks over, in turn
+        ids = setting.pinned_ids if setting.pinned else (0,) * len(routed)
         off_card = [layer for layer, count in zip(routed, ids, strict=True) if not count]
-        staging = max((stack.nbytes for layer in off_card for stack in layer.stacks), default=0)
-    else:
-        staging = STAGED_EXPERTS * sum(set(setting.weights.slot_bytes))
+        stacks = [stack.nbytes for layer in off_card for stack in layer.stacks]
+        staging = max(staging, *stacks) if stacks else 0
     return {
         "scratch": setting.scratch.card_bytes,
         "staging": staging and staging + setting.store_scratch_bytes,

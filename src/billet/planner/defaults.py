@@ -181,9 +181,10 @@ class Chooser:
 
     def _record_budgets(self) -> None:
         for rival in self.best.rivals:
-            budget = sum(card.budget_bytes for card in rival.placement.cards if card.lowered)
+            budget = sum(card.budget_bytes for card in rival.placement.cards if card.card.unified)
+            name = "in place" if rival.placement.in_place else format_size(budget)
             taken = rival.placement is self.best.placement
-            self._record("card budget", format_size(budget), rival, taken=taken)
+            self._record("card budget", name, rival, taken=taken)
 
     def _record(self, choice: str, name: str, option: Candidate | Refusal, *, taken: bool) -> None:
         if isinstance(option, Refusal):

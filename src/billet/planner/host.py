@@ -32,6 +32,7 @@ class HostSide:
 
     setting: Setting
     cards: tuple[CardPlan, ...]
+    most_arena_bytes: int | None = None  # that a card can map, if the plan keeps to that
 
     @cached_property
     def card_ids(self) -> tuple[int, ...]:
@@ -74,7 +75,7 @@ class HostSide:
     def plain_bytes(self) -> int | None:
         """The need without the backend, if the engine can run this placement by itself."""
         setting = self.setting
-        by_id = self.cards and not setting.pinned and self.demand.total_bytes
+        by_id = setting.by_id and self.demand.total_bytes
         wants_arena = setting.request.arena and self.demand.total_bytes
         if by_id or wants_arena or setting.local_ids < setting.model.experts:
             return None
@@ -120,6 +121,7 @@ class HostSide:
                 arena = room - self.base_bytes
                 if arena < demand.whole_bytes:
                     arena -= self._prompt_cache_bytes(arena - demand.floor_bytes, generous=False)
+                arena = min(arena, self.most_arena_bytes or arena)
             pools = demand.pools(arena)
             terms |= {"backend": self.setting.backend_bytes, "arena": pools_bytes(pools)}
         held = demand.total_bytes if pools is None else sum(pool.held_bytes for pool in pools)

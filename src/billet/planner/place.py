@@ -31,9 +31,26 @@ class Candidate:
 
 
 def place(setting: Setting, remotes: Remotes) -> Candidate:
-    """Fill the cards, then the host. On a pool, lower the card budget if the host needs it."""
+    """Fill the cards, then the host. On a pool, experts that do not all fit share one arena."""
     side = HostSide(setting, plan_cards(setting))
-    refusal = host_refusal(side)
+    spills = side.demand.total_bytes or host_refusal(side)
+    emptied = pool.one_arena(side) if spills else None
+    if not emptied or host_refusal(emptied):
+        return _beside_card(side, remotes)
+    largest = pool.largest_that_fits(side)
+    in_one = _candidate(emptied, largest, remotes)
+    if in_one.placement.in_place:
+        return in_one
+    # The card cannot map that much. It may still beat the CPU with a smaller arena.
+    beside = _beside_card(side, remotes)
+    if not (capped := pool.capped(emptied)):
+        return beside
+    return _fastest((*(beside.rivals or [beside]), _candidate(capped, largest, remotes)))
+
+
+def _beside_card(side: HostSide, remotes: Remotes) -> Candidate:
+    """The arena has what the cards leave. On a pool, the host may lower their budget."""
+    setting, refusal = side.setting, host_refusal(side)
     if refusal is None:
         return _candidate(side, _upper_bound(side), remotes)
     if not (isinstance(refusal, HostRoomFloor | NvTierArena) and pool.can_lower(side)):
@@ -47,7 +64,10 @@ def place(setting: Setting, remotes: Remotes) -> Candidate:
             raise refusal
         raise pool_refusal(largest, refusal)
     fillings = [side for side in pool.fillings_to_compare(largest) if not host_refusal(side)]
-    rivals = tuple(_candidate(side, largest, remotes) for side in fillings or [largest])
+    return _fastest(tuple(_candidate(side, largest, remotes) for side in fillings or [largest]))
+
+
+def _fastest(rivals: tuple[Candidate, ...]) -> Candidate:
     return replace(min(rivals, key=lambda rival: round(rival.step_s, 9)), rivals=rivals)
 
 

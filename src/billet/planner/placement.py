@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from billet.machine.spec import Link, Node
-from billet.planner.cards import CardPlan
+from billet.planner.cards import CardPlan, capacity
 from billet.planner.host import HostPlan
 from billet.planner.setting import Setting
+from billet.planner.ways import can_compute_in_place
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,15 @@ class Placement:
         return self.host.pools is not None
 
     @property
+    def in_place(self) -> bool:
+        """Whether the card computes the arena's experts, where they lie."""
+        arena_bytes = self.host.terms.get("arena", 0)
+        if not (arena_bytes and can_compute_in_place(self.setting.cards)):
+            return False
+        return self.cards[0].need_bytes + arena_bytes <= capacity(self.cards[0].card)
+
+    @property
     def residency(self) -> bool:
         """Whether hot experts move onto a card. That takes no bytes, so it always fits."""
         partly = any(0 < count < self.setting.local_ids for count in self.card_ids)
-        return self.setting.request.residency and partly
+        return self.setting.request.residency and partly and not self.in_place

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from billet.planner.cards import CardPlan, next_bytes, with_experts
+from billet.planner.cards import CardPlan, capacity, next_bytes, with_experts
 from billet.planner.host import HostSide
+from billet.planner.ways import can_compute_in_place
 
 
 def can_lower(side: HostSide) -> bool:
@@ -44,6 +45,23 @@ def fillings_to_compare(largest: HostSide) -> list[HostSide]:
     fullest = largest_that_fits(largest, largest.set_aside_bytes)
     nbytes = _pool_expert_bytes(fullest)
     return [fullest, *(lowered(fullest, nbytes * third // 3) for third in (2, 1, 0) if nbytes)]
+
+
+def one_arena(side: HostSide) -> HostSide | None:
+    """`side` with no expert on its card, if that card could compute them all from the arena."""
+    setting = side.setting
+    if setting.pinned or setting.request.card_budget or not can_compute_in_place(setting.cards):
+        return None
+    return lowered(side, 0) if _pool_expert_bytes(side) else side
+
+
+def capped(side: HostSide) -> HostSide | None:
+    """`side` with no more arena than its card can map, as under a Mac's wired limit."""
+    request, (card,) = side.setting.request, side.cards
+    most = capacity(card.card) - card.need_bytes
+    if request.no_paging or request.arena is not None or most < side.demand.floor_bytes:
+        return None
+    return replace(side, most_arena_bytes=most)
 
 
 def lowered(side: HostSide, limit_bytes: int) -> HostSide:

@@ -3,13 +3,20 @@
 from billet.model.layouts import unsupported_layout
 from billet.nodes import NodePlan
 from billet.planner.placement import Placement
+from billet.planner.ways import MOST_CARDS_BY_ID
 from billet.units import format_size
 
 
 def notes_on(placement: Placement, split: NodePlan | None) -> list[str]:
     setting, notes = placement.setting, []
+    if placement.in_place:
+        notes.append("The card shares the host's pool, and computes from the arena in place.")
+    if len(setting.cards) > MOST_CARDS_BY_ID:
+        notes.append(
+            f"With more than {MOST_CARDS_BY_ID} cards, each takes whole layers of experts."
+        )
     for card in placement.cards:
-        if card.lowered:
+        if card.lowered and not placement.in_place:
             notes.append(
                 f"The card shares the host's pool, so its budget was lowered to "
                 f"{format_size(card.budget_bytes)}; up to {format_size(card.max_bytes)} works."

@@ -11,11 +11,12 @@ from billet.model.model import Model
 from billet.model.projector import projector_scratch_bytes
 from billet.model.scratch import Scratch, engine_work_bytes, scratch_size
 from billet.planner.request import Correction, Request
+from billet.planner.ways import can_hold
 from billet.planner.weights import Weights, weights_of
+from billet.predict.constants import STAGED_EXPERTS, STAGING_SIDES
 from billet.units import MIB
 
 DRIFT = 512 * MIB  # how far a reading of available memory may fall before the load
-STAGED_EXPERTS = 4  # the slots of a card through which a prompt's other experts pass
 
 # Besides the weights and buffers: llama-server and billet, the tokenizer, a GPU driver's host side.
 _PROCESS_BYTES = 128 * MIB
@@ -59,10 +60,21 @@ class Setting:
         return self.request.n_cpu_moe is not None
 
     @cached_property
+    def by_id(self) -> bool:
+        """Whether a card may hold a part of a layer's experts."""
+        return bool(self.cards) and not self.pinned and can_hold(self.cards)
+
+    @cached_property
+    def most_card_ids(self) -> int:
+        """Of one layer. A layer that remotes share is never whole on a card."""
+        whole = self.local_ids == self.model.experts
+        return self.local_ids if whole or can_hold(self.cards) else 0
+
+    @cached_property
     def pinned_ids(self) -> tuple[int, ...]:
         """For each routed layer, the ids that -ncmoe leaves on the cards: all, without it."""
         first_on_card = self.request.n_cpu_moe or 0
-        return tuple(self.local_ids * (r.index >= first_on_card) for r in self.weights.routed)
+        return tuple(self.most_card_ids * (r.index >= first_on_card) for r in self.weights.routed)
 
     @cached_property
     def cache(self) -> Cache:
@@ -135,6 +147,11 @@ class Setting:
         return 4 * pairs * (2 * self.weights.expert_in + 5 * self.weights.expert_hidden) + 8 * MIB
 
     @cached_property
+    def staging_bytes(self) -> int:
+        """The slots through which a prompt's experts pass on their way to a card, at either end."""
+        return STAGING_SIDES * STAGED_EXPERTS * sum(set(self.weights.slot_bytes))
+
+    @cached_property
     def backend_bytes(self) -> int:
         """The backend's scratch on the host: a row a token, other stores' rows, and the routers."""
         row_bytes = 4 * (6 * self.weights.expert_in + 8 * self.weights.expert_hidden)
@@ -143,4 +160,4 @@ class Setting:
         nbytes += routers * 34 // 32  # in Q8_0
         if self.cards or self.local_ids < self.model.experts:
             nbytes += self.store_scratch_bytes
-        return nbytes
+        return nbytes + len(self.cards) * self.staging_bytes

@@ -5,14 +5,15 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 
-from billet.machine.spec import Api, Node, Source
+from billet.machine.spec import Node, Source
 from billet.model.cache import cache_read_bytes
 from billet.model.context import Context
 from billet.model.model import Model
 from billet.model.roles import Role
 from billet.model.state import BlockState, block_states, kv_heads
-from billet.planner.cards import CardPlan, capacity
+from billet.planner.cards import CardPlan
 from billet.planner.placement import Placement
+from billet.planner.ways import can_stream
 from billet.planner.weights import weights_of
 from billet.predict.terms import PROMPT_TOKENS, Dense, Device, Draft, Remote, Routed, Terms, Work
 from billet.units import ceil_div
@@ -31,10 +32,10 @@ def terms_of(placement: Placement) -> Terms:
         return _dense(model, layers, has_head, depth, context.type_k, context.type_v)
 
     def card_work(plan: CardPlan) -> Work:
-        card, arena_bytes = plan.card, host.terms.get("arena", 0)
-        maps = card.api is Api.METAL and plan.need_bytes + arena_bytes <= capacity(card)
-        routed = _routed(model, plan.routed.start, plan.ids)
-        return Work(Device(card, card.rate), dense(plan.blocks), routed, maps and bool(arena_bytes))
+        card, routed = plan.card, _routed(model, plan.routed.start, plan.ids)
+        streams = not placement.uses_backend or can_stream(setting.cards, card)
+        device = Device(card, card.rate)
+        return Work(device, dense(plan.blocks), routed, placement.in_place, streams)
 
     cpu = _cpu(model, setting.node, setting.threads)
     if placement.cards:
@@ -51,7 +52,6 @@ def terms_of(placement: Placement) -> Terms:
         row_values=weights.expert_in or model.n_embd,
         held_share=host.expert_bytes / host_bytes if host.paged_bytes else 1.0,
         backend=placement.uses_backend,
-        by_id=placement.uses_backend and not setting.pinned,
         residency=placement.residency,
         drive=setting.node.disk.rate,
         cpu_overlap=(setting.node.disk.overlap_percent or 100) / 100,

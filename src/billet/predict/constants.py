@@ -39,7 +39,11 @@ LINK_REACH = 0.9  # of a link's or a drive's peak rate
 STATE_PASSES = 4  # recurrent state is copied in, read, written and copied back
 ACTIVATION_BYTES = 4
 LEAST_STREAM_TOKENS = 32  # from which the engine itself sends host experts to a card
-STAGED_EXPERTS = 4  # that the backend sends at a time
+STAGED_EXPERTS, STAGING_SIDES = 4, 2  # that the backend sends at a time, and the sets in flight
+# The part of a split that a layer placed by id costs. A split waits for the card four times. The
+# backend waits twice, three times in place, and pays the whole if the host has rows to compute.
+SPLIT_ON_CARD, SPLIT_IN_PLACE = 0.5, 0.75
+IN_PLACE_TENSORS = 3  # in place, each expert has its own kernels
 DRAFT_TOKENS = 3
 MTP_ACCEPTANCE, DRAFT_MODEL_ACCEPTANCE = 0.7, 0.6  # of a token, when those before it were accepted
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from billet.predict import constants as c
 from billet.predict.routing import slot_shares, touched_share
 from billet.predict.speeds import Speed, Wire
-from billet.predict.terms import Routed, Terms
+from billet.predict.terms import Routed, Terms, Work
 
 _MOST_ENUMERATED = 32  # experts in a step, past which their counts are taken at the mean
 
@@ -33,6 +33,7 @@ class LayerTime(NamedTuple):
     host: float
     wire: float
     disk: float
+    on_host: float = 0  # no time, but the chance that a card's rows go to the host
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,43 +70,52 @@ def load_of(terms: Terms, routed: Routed, batch: Batch) -> Load:
     )
 
 
-def streamed_s(terms: Terms, routed: Routed, rows: float, wire: Wire) -> float:
-    """To send one expert and its rows to a card, and fetch the results."""
-    nbytes = routed.expert_bytes + 2 * rows * terms.row_values * c.ACTIVATION_BYTES
-    return nbytes / wire.rate + wire.latency_s / c.STAGED_EXPERTS
+def streamed_s(routed: Routed, card_s: float, host: Speed, wire: Wire) -> float:
+    """For each expert that the backend streams: it is copied to pinned memory, sent and computed,
+    while the same happens to the experts of the other side."""
+    sent_s = routed.expert_bytes / wire.rate + wire.latency_s / c.STAGED_EXPERTS
+    stages = routed.expert_bytes / host.read, sent_s, card_s
+    return max(*stages, sum(stages) / c.STAGING_SIDES)
 
 
 def layer_time(
     terms: Terms,
+    work: Work,
     routed: Routed,
     batch: Batch,
     host: Speed,
     card: tuple[Speed, Wire] | None,
     drive: Wire,
-    maps_arena: bool = False,
 ) -> LayerTime:
     """The mean over the ways in which the batch's experts can fall."""
     load = load_of(terms, routed, batch)
     size = routed.expert_bytes, routed.expert_values, load.rows
     one_s = host.product_s(*size) + terms.backend * c.CPU_ARENA_EXPERT_S
+    on_host = 0.0
     if card is None:
         times = 0.0, load.needed * one_s, 0.0
-    elif maps_arena or not load.off_card:
+    elif work.in_place or not load.off_card:
         one_s = card[0].product_s(*size)
-        times = load.needed * one_s, 0.0, 0.0
+        launches_s = load.off_card * c.IN_PLACE_TENSORS * card[0].tensor_s
+        times = load.needed * one_s + launches_s, 0.0, 0.0
     else:
-        card_s = card[0].product_s(*size)
-        times = *_side_by_side(load, card_s, one_s), 0.0
-        if batch.rows >= c.LEAST_STREAM_TOKENS:
-            sent_s = streamed_s(terms, routed, load.rows, card[1])
-            streamed = load.needed * card_s, 0.0, load.off_card * sent_s
+        card_s, wire = card[0].product_s(*size), card[1]
+        on_host = 1 - (1 - min(1.0, load.off_card / load.needed)) ** load.needed
+        rows = on_host * batch.rows + load.off_card * load.rows  # down, and up
+        rows_s = rows * terms.row_values * c.ACTIVATION_BYTES / wire.rate
+        times = *_side_by_side(load, card_s, one_s), terms.backend * rows_s
+        if work.streams and batch.rows >= c.LEAST_STREAM_TOKENS:
+            each_s = streamed_s(routed, card_s, host, wire)
+            if not terms.backend:  # the engine sends, and then computes
+                each_s = card_s + routed.expert_bytes / wire.rate + wire.latency_s
+            streamed = load.needed * card_s, 0.0, load.off_card * (each_s - card_s)
             if not terms.backend or sum(streamed) < sum(times):  # the engine does not choose
-                times, one_s = streamed, card_s + sent_s
+                times, one_s, on_host = streamed, each_s, 0.0
     beside_s = max(0.0, sum(times) - one_s)  # all but the last expert to land
     on_cpu = times[1] / sum(times) if times[1] else 0
     overlap = c.DRIVE_OVERLAP * (1 - on_cpu * (1 - terms.cpu_overlap))
     read_s = routed.expert_bytes * (1 if batch.prompt else 1 + c.DRIVE_WASTE) / drive.rate
-    return LayerTime(*times, _waited_s(load, read_s, beside_s, overlap, drive))
+    return LayerTime(*times, _waited_s(load, read_s, beside_s, overlap, drive), on_host)
 
 
 def _side_by_side(load: Load, card_s: float, host_s: float) -> tuple[float, float]:

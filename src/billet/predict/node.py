@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from billet.machine.spec import Api
 from billet.predict import constants as c
 from billet.predict.constants import Fitted
-from billet.predict.experts import Batch, layer_time
+from billet.predict.experts import Batch, LayerTime, layer_time
 from billet.predict.speeds import Speed, Wire, drive_of, speed_of, wire_to
 from billet.predict.terms import Terms, Work
 
@@ -69,12 +69,19 @@ class LocalNode:
         wire_name = "link" if behind_rpc else "host"
 
         for routed in work.routed:
-            if routed.card_ids < terms.experts:
-                serial["host"] += routed.layers * terms.backend * c.CPU_ARENA_LAYER_S
-                if card:  # by id, the backend calls on the card once more
-                    serial["host"] += routed.layers * self.fitted.split_s
-                    serial[wire_name] += routed.layers * (1 + terms.by_id) * crossing_s
+            one = LayerTime(0, 0, 0, 0)
             if terms.local_ids:
-                one = layer_time(terms, routed, batch, self.host, card, self.drive, work.maps_arena)
-                for part, seconds in zip(("card", "host", wire_name, "disk"), one, strict=True):
+                one = layer_time(terms, work, routed, batch, self.host, card, self.drive)
+                for part, seconds in zip(("card", "host", wire_name, "disk"), one[:4], strict=True):
                     experts[part] += routed.layers * seconds
+            if routed.card_ids == terms.experts:
+                continue
+            serial["host"] += routed.layers * terms.backend * c.CPU_ARENA_LAYER_S
+            if card:
+                split, wire_s = 1.0, crossing_s
+                if terms.backend and terms.local_ids == terms.experts:  # rows stay on the card
+                    split = c.SPLIT_IN_PLACE if work.in_place else c.SPLIT_ON_CARD
+                    split += (1 - split) * one.on_host
+                    wire_s = (1 + one.on_host) * card[1].latency_s
+                serial["host"] += routed.layers * split * self.fitted.split_s
+                serial[wire_name] += routed.layers * wire_s

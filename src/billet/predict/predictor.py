@@ -146,7 +146,7 @@ def stream_tokens(terms: Terms, card: int) -> int | None:
 
     def saved_s(routed: Routed, rows: float) -> float:
         size = routed.expert_bytes, routed.expert_values, rows
-        there_s = speed.product_s(*size) + streamed_s(terms, routed, rows, wire)
+        there_s = streamed_s(routed, speed.product_s(*size), local.host, wire)
         return routed.layers * (local.host.product_s(*size) - there_s)
 
     def pays(tokens: int) -> bool:
@@ -155,7 +155,9 @@ def stream_tokens(terms: Terms, card: int) -> int | None:
         return sum(saved_s(routed, rows) for routed in layers) > 0
 
     sizes = range(c.LEAST_STREAM_TOKENS, max(_MOST_STREAM_TOKENS, terms.ubatch) + 1)
-    return sizes[bisect_left(sizes, True, key=pays)] if layers and pays(sizes[-1]) else None
+    if not (layers and terms.cards[card].streams and pays(sizes[-1])):
+        return None
+    return sizes[bisect_left(sizes, True, key=pays)]
 
 
 def _hit_rates(terms: Terms) -> tuple[float | None, float | None]:
@@ -180,7 +182,7 @@ def _rates_used(steps: _Steps) -> list[tuple[str, RateUsed]]:
     for work, (speed, wire) in zip(terms.cards, local.cards, strict=True):
         if card := work.device.card:
             rates.append(("card", card.name, speed.read, speed.source))
-            lacks = not work.maps_arena and any(r.card_ids < terms.local_ids for r in work.routed)
+            lacks = not work.in_place and any(r.card_ids < terms.local_ids for r in work.routed)
             host_computes |= lacks
             if card.api is Api.RPC:
                 rates.append(("link", f"link to {card.name}", wire.rate, wire.source))

@@ -48,7 +48,8 @@ class Work:
     device: Device
     dense: Dense
     routed: tuple[Routed, ...] = ()
-    maps_arena: bool = False  # the card computes those experts itself, where they lie
+    in_place: bool = False  # the card computes those experts itself, where they lie
+    streams: bool = True  # or may be sent them for a large batch
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,6 @@ class Terms:
     row_values: int  # in an expert's input or output
     held_share: float = 1.0  # of the experts that are the host's; the rest are paged
     backend: bool = False  # billet's backend computes the layers that are not whole on a card
-    by_id: bool = False  # a card and the host may share a layer's experts
     residency: bool = False
     drive: Rate | None = None
     cpu_overlap: float = 1  # what is saved of the time in which the CPU computes beside reads

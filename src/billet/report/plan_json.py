@@ -34,6 +34,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "mtp": {"on": context.mtp, "expert_bytes": setting.mtp_expert_bytes},
         "backend": placement.uses_backend,
         "residency": placement.residency,
+        "in_place": placement.in_place,
         "memory": {
             "cache_bytes": setting.cache.nbytes,
             "scratch_bytes": host.terms["scratch"] + sum(card.terms["scratch"] for card in cards),

@@ -84,6 +84,7 @@ _PLAN = _record(
     mtp=_record("", "expert_bytes", on=_FLAG),
     backend=_FLAG,
     residency=_FLAG,
+    in_place=_FLAG,
     memory=_record(
         "`cache_bytes` is all sequence state, without checkpoints and the prompt cache.",
         *("cache_bytes", "scratch_bytes", "prompt_cache_bytes", "checkpoint_bytes"),

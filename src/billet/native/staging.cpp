@@ -1,0 +1,92 @@
+#include "staging.h"
+
+#include <utility>
+
+#include "streams.h"
+
+namespace billet {
+
+Staging::Staging(const Config & config, Card & card, Counters & counters)
+    : card_(card), counters_(counters), stream_(own_stream(card.device)) {
+    std::vector<std::pair<const Layer *, int>> layouts;
+    uint64_t largest = 0;
+    for (const Holding & holding : card.share.holdings) {
+        const Layer & layer = config.layers.at(holding.layer);
+        const auto like = std::find_if(layouts.begin(), layouts.end(),
+                                       [&](const auto & other) { return other.first->is_like(layer); });
+        shelf_of_[holding.layer] = size_t(like - layouts.begin());
+        if (like == layouts.end()) {
+            layouts.emplace_back(&layer, kSlots);
+        }
+        largest = std::max(largest, layer.expert_bytes());
+    }
+    for (Side & side : sides_) {
+        side.shelves = std::make_unique<Shelves>(card.bus.type, layouts);
+        side.shelves->clear();
+        side.pinned = new_buffer(card.bus.pinned_type, kSlots * largest);
+        side.uploaded.reset(ggml_backend_event_new(card.device));
+        side.computed.reset(ggml_backend_event_new(card.device));
+        if (!side.uploaded || !side.computed) {
+            throw std::runtime_error(card.share.device + " has no events");
+        }
+    }
+}
+
+Staging::~Staging() { ggml_backend_synchronize(stream_.get()); }
+
+// Nothing here blocks. It lets the backend take back what it keeps for work under way.
+void Staging::begin() {
+    if (sides_[0].is_busy || sides_[1].is_busy) {
+        for (Side & side : sides_) {
+            wait_for(side);
+        }
+        ggml_backend_synchronize(stream_.get());
+    }
+}
+
+void Staging::wait_for(Side & side) {
+    if (std::exchange(side.is_busy, false)) {
+        ggml_backend_event_synchronize(side.computed.get());
+        ggml_backend_event_synchronize(side.uploaded.get());
+    }
+}
+
+void Staging::compute(const Batch & batch, const std::vector<HostExpert> & experts, Cpu & cpu) {
+    Side & side = sides_[turn_++ % sides_.size()];
+    counters_.waits += side.is_busy;
+    wait_for(side);
+
+    const Shelf & shelf = (*side.shelves)[shelf_of_.at(batch.chain.layer)];
+    Part part{spans_of(shelf), kSlots};
+    std::vector<Cpu::Copy> copies;
+    char * pinned = start_of(side.pinned).data;
+    for (size_t i = 0; i < shelf.size(); i++) {
+        for (size_t slot = 0; batch.chain.stacks >> i & 1 && slot < experts.size(); slot++) {
+            copies.push_back({pinned, experts[slot].data[i].data, shelf[i]->nb[2]});
+            pinned += shelf[i]->nb[2];
+        }
+    }
+    cpu.copy(std::move(copies));
+
+    pinned = start_of(side.pinned).data;
+    for (size_t i = 0; i < shelf.size(); i++) {
+        if (batch.chain.stacks >> i & 1) {
+            const size_t bytes = experts.size() * shelf[i]->nb[2];
+            card_.bus.upload(part.stacks[i], pinned, bytes, stream_.get());
+            counters_.bus_expert_bytes += bytes;
+            pinned += bytes;
+        }
+    }
+    ggml_backend_event_record(side.uploaded.get(), stream_.get());
+    ggml_backend_event_wait(card_.bus.stream(), side.uploaded.get());
+
+    for (const HostExpert & expert : experts) {
+        part.groups.emplace_back(expert.group, int32_t(part.groups.size()));
+    }
+    card_.compute(batch, {std::move(part)}, nullptr);
+    ggml_backend_event_record(side.computed.get(), card_.bus.stream());
+    side.is_busy = true;
+    counters_.streamed += experts.size();
+}
+
+}  // namespace billet

@@ -1,0 +1,50 @@
+// Streams the arena's experts to a card for one batch, a few at a time.
+//
+// There are two sides. While the card computes from one, the CPU's threads fill the pinned memory
+// of the other, and a stream of its own uploads that.
+#pragma once
+
+#include <array>
+
+#include "card.h"
+#include "shelves.h"
+
+namespace billet {
+
+struct HostExpert {
+    const Group * group;
+    ExpertData data;
+};
+
+class Staging {
+public:
+    static constexpr int kSlots = 4;  // on each side; predict/constants.py has the same
+
+    Staging(const Config & config, Card & card, Counters & counters);
+    ~Staging();
+
+    // Once a chain has begun, and so all earlier work has ended.
+    void begin();
+
+    // Queues at most kSlots experts. The arena's copies are free again when it returns.
+    void compute(const Batch & batch, const std::vector<HostExpert> & experts, Cpu & cpu);
+
+private:
+    struct Side {
+        std::unique_ptr<Shelves> shelves;  // one for each layout of the card's layers
+        ggml_backend_buffer_ptr pinned;
+        ggml_backend_event_ptr uploaded, computed;
+        bool is_busy = false;
+    };
+
+    void wait_for(Side & side);
+
+    Card & card_;
+    Counters & counters_;
+    ggml_backend_ptr stream_;
+    std::map<size_t, size_t> shelf_of_;  // by layer
+    std::array<Side, 2> sides_;
+    size_t turn_ = 0;
+};
+
+}  // namespace billet

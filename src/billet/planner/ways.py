@@ -1,0 +1,29 @@
+"""The ways in which a plan may have its cards compute experts that are placed by id."""
+
+from collections.abc import Sequence
+
+from billet.machine.known import api_of
+from billet.machine.spec import Api, Card, Way
+
+# Each card brings a backend of billet's beside its own, and the engine's scheduler takes 16.
+MOST_CARDS_BY_ID = 7
+
+
+def can_hold(cards: Sequence[Card]) -> bool:
+    """Without this way there is no other, and the cards take whole layers alone."""
+    return len(cards) <= MOST_CARDS_BY_ID and not any(Way.HELD in c.failed_ways for c in cards)
+
+
+def can_stream(cards: Sequence[Card], card: Card) -> bool:
+    return can_hold(cards) and Way.STREAMED not in card.failed_ways
+
+
+def can_compute_in_place(cards: Sequence[Card]) -> bool:
+    """Only the one card of a pool can. Under Vulkan, AMD's kernel driver looks up every mapped
+    page again for each piece of work, which an arena of many gigabytes would not bear."""
+    if len(cards) != 1 or not can_hold(cards):
+        return False
+    (card,) = cards
+    amd_on_vulkan = card.api is Api.VULKAN and api_of(card.name) is Api.HIP
+    failed = Way.IN_PLACE in card.failed_ways
+    return card.unified and not (card.api is Api.RPC or amd_on_vulkan or failed)
