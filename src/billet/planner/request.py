@@ -23,6 +23,8 @@ class Request:
     spec_type: str | None = None
     mmproj: Model | None = None
     model_draft: Model | None = None
+    draft_tokens: int = 3  # --spec-draft-n-max
+    adapters: tuple[Model, ...] = ()  # --lora and --lora-scaled
     no_repack: bool = False
     n_cpu_moe: int | None = None  # pins the experts of this many first layers off the cards
     no_cards: bool = False
