@@ -35,15 +35,15 @@ Position = list[tuple[int, float]]  # the likeliest tokens, with their log-proba
 class Case:
     card_share: float  # of the experts
     arena_share: float
-    counter: str  # which stays 0 unless that way was taken
+    counters: tuple[str, ...]  # none of which stays 0 if that way was taken
     unified: bool = False
 
 
 CASES = {
-    "held": Case(7 / 8, 1, "card_pairs"),
-    "streamed": Case(1 / 8, 1.1, "streamed"),
-    "paged": Case(1 / 4, 1 / 4, "evictions"),
-    "unified": Case(1 / 8, 1 / 2, "misses", unified=True),
+    "held": Case(7 / 8, 1, ("card_pairs",)),
+    "streamed": Case(1 / 8, 1.1, ("streamed",)),
+    "paged": Case(1 / 4, 1 / 4, ("evictions", "card_pairs")),
+    "unified": Case(1 / 8, 1 / 2, ("in_place",), unified=True),
 }
 
 
@@ -114,7 +114,8 @@ def verdict(found: dict[str, Any], name: str) -> str:
         own = distance(found[CARD][phase], found[CPU][phase])
         if distance(found[CARD][phase], found[name][phase]) > TOLERANCE * own:
             return "wrong"
-    return "right" if found[name]["counters"].get(CASES[name].counter) else "way not taken"
+    taken = all(map(found[name]["counters"].get, CASES[name].counters))
+    return "right" if taken else "way not taken"
 
 
 def _with_card(machine: Machine, unified: bool) -> Machine:
