@@ -1,6 +1,5 @@
 """`billet serve` as a user meets it."""
 
-import json
 import os
 import shutil
 import signal
@@ -18,24 +17,16 @@ import billet
 from billet import refusals
 from billet.engine.dryrun import HOST, dry_run
 from billet.engine.server import Listener, running
+from billet.engine.settings import Settings
 from billet.serving import shrunk_to
 from tests.support.memory import peak_memory
 from tests.support.models import GB, machine, model_table, write_model
-from tests.support.servers import billet_server, free_port, run_billet
+from tests.support.servers import billet_server, free_port, refusal_of, run_billet
 from tests.support.tiny import engine_models
 from tools import sparse_gguf
 
 KEY = "made-up-key-5c91"
 PAGED = ("-c", 256, "--arena", "2MB")
-
-
-def refusal_of(*arguments, **options):
-    done = run_billet("serve", "--json", *arguments, **options)
-    event = json.loads(done.stdout.splitlines()[-1])
-    assert event["event"] == "error"
-    assert done.returncode == getattr(refusals, event["error"]["name"]).status
-    assert "Traceback" not in done.stderr
-    return event["error"]
 
 
 def test_granite_pages_and_answers_both_clients_inside_its_room(engine, granite):
@@ -127,7 +118,7 @@ def test_a_backend_that_does_not_load_is_noticed(engine, tiny, tmp_path):
     without = replace(engine, folder=tmp_path)
     with (
         running(
-            without, placement, Listener(port=free_port()), tmp_path / "counters", ()
+            without, placement, Listener(port=free_port()), tmp_path / "counters", Settings()
         ) as server,
         pytest.raises(refusals.BackendNotLoaded),
     ):

@@ -44,6 +44,10 @@ class FileAccess(Refusal, status=5):
     """The operating system would not let billet read or write a file."""
 
 
+class KeyNeeded(Refusal, status=6):
+    """`--host` is not loopback, and there is neither a key nor `--no-api-key`."""
+
+
 # Model files
 
 

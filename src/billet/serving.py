@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from billet.api import MachineSource, resolve_machine, stated_machine
+from billet.engine.access import check_access
 from billet.engine.build import Engine, describe_engine, ensure_engine
 from billet.engine.check import Failure, first_failure, without_way
 from billet.engine.devices import device_names, list_devices, warn_if_unseen
-from billet.engine.launch import check_extra_flags
+from billet.engine.launch import planned_batch
 from billet.engine.needs import engine_needs
 from billet.engine.runs import announced, run_folder
 from billet.engine.server import Listener, Server, running
+from billet.engine.settings import Settings, read_settings
 from billet.engine.sizing import checked_plan
 from billet.engine.usage import Usage, load_usage
 from billet.joining.machines import with_listed_memory
@@ -48,6 +50,7 @@ class Job:
     targets: tuple[Target, ...] = ()  # the nodes to join
     lost: tuple[str, ...] = ()  # those that were among them
     warm_start: bool = True
+    settings: Settings = field(default_factory=Settings)  # `prepare` reads them
 
     @property
     def room_is_stated(self) -> bool:
@@ -83,6 +86,8 @@ def serve(job: Job, events: Events) -> None:
 
 def prepare(job: Job) -> tuple[Engine, Job]:
     """Build the engine, fetch the model and measure the machine, unless the job is refused."""
+    settings = read_settings(job.extra)
+    job = replace(job, settings=settings, request=settings.planned(job.request))
     _refuse_early(job)
     if stated := stated_machine(job.machine):
         job = replace(job, targets=with_listed_memory(job.targets, stated))
@@ -123,7 +128,7 @@ def loaded(
         with (
             watching(placement, used, counters) as watch,
             running(
-                engine, placement, job.listener, counters, job.extra, usage, quiet=quiet
+                engine, placement, job.listener, counters, job.settings, usage, quiet=quiet
             ) as server,
         ):
             server.wait_ready(watch.check)
@@ -135,9 +140,9 @@ def _serve_once(engine: Engine, job: Job, events: Events, folder: Path) -> None:
     with (
         loaded(engine, job, folder, events.planned) as (plan, server, usage, check_nodes),
         tending(server, plan, usage, folder, events.warned) as tend,
-        announced(folder, server.url, plan_json(plan)),
+        announced(folder, job.listener.url, plan_json(plan)),
     ):
-        events.ready(server.url, server.counters)
+        events.ready(job.listener.url, server.counters)
         server.watch(check_nodes, tend)
 
 
@@ -152,9 +157,8 @@ def _without_lost_node(job: Job, refusal: Refusal) -> Job:
     return replace(job, request=request, targets=left, lost=(*job.lost, str(name)))
 
 
-def check_flags(request: Request, extra: Sequence[str]) -> None:
+def check_flags(request: Request) -> None:
     """Refuse what can be planned, but not served."""
-    check_extra_flags(extra)
     if (request.nodes or 1) > 1:
         raise BadOption(
             "--nodes imagines machines, and a server needs real ones.",
@@ -165,12 +169,17 @@ def check_flags(request: Request, extra: Sequence[str]) -> None:
 def _refuse_early(job: Job) -> None:
     """Whatever can be refused without a look at the machine."""
     check_request(job.request, job.targets)
-    check_flags(job.request, job.extra)
+    check_flags(job.request)
     job.model.check_language_model()
     for model in filter(None, (job.model, job.request.model_draft)):
         if refusal := unsupported_layout(model):
             raise refusal
-    job.listener.check()
+    check_listener(job.listener, job.settings)
+
+
+def check_listener(listener: Listener, settings: Settings) -> None:
+    check_access(listener.host, settings, no_api_key=listener.no_api_key)
+    listener.check()
 
 
 def _refuse_before_build(job: Job, engine: Engine) -> None:
@@ -227,7 +236,7 @@ def _after(failure: Failure, plan_again: Callable[[], Plan]) -> Plan:
 def _plan_to_load(engine: Engine, job: Job, machine: Machine, folder: Path) -> Plan:
     """The checked plan. If free memory has fallen meanwhile, its arena gives way."""
     try:
-        plan = checked_plan(engine, job.model, machine, job.request, folder, job.extra)
+        plan = _within_batch(engine, job, machine, folder)
         return plan if job.room_is_stated else shrunk_to(plan, available_bytes())
     except Refusal as refusal:
         if not job.lost:
@@ -243,6 +252,19 @@ def _plan_to_load(engine: Engine, job: Job, machine: Machine, folder: Path) -> P
     plan = _plan_to_load(engine, unpinned, machine, folder)
     note = "--local-share was given up, because the remaining nodes cannot hold the rest."
     return replace(plan, notes=(*plan.notes, note))
+
+
+def _within_batch(engine: Engine, job: Job, machine: Machine, folder: Path) -> Plan:
+    """The checked plan, whose micro-batch is no larger than the user's -b."""
+    batch, sizing = job.settings.batch, job.settings.sizing
+    plan = checked_plan(engine, job.model, machine, job.request, folder, sizing)
+    if batch and batch < plan.context.ubatch:
+        request = replace(job.request, ubatch_size=batch)
+        return checked_plan(engine, job.model, machine, request, folder, sizing)
+    if batch and batch > (most := planned_batch(plan.context.ubatch, batch)):
+        note = f"-b {batch} runs as -b {most}. A plan has a larger batch only with a larger -ub."
+        return replace(plan, notes=(*plan.notes, note))
+    return plan
 
 
 def shrunk_to(plan: Plan, reading: int) -> Plan:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import requests
 
+from billet import refusals
 from billet.engine.child import child
 from billet.engine.counters import read_counters
 
@@ -29,6 +30,16 @@ def run_billet(*arguments, **options):
     return subprocess.run(
         [*BILLET, *map(str, arguments)], capture_output=True, text=True, **options
     )
+
+
+def refusal_of(*arguments, **options):
+    """The error with which `billet serve` ends, without ever being ready."""
+    with billet_server(*arguments, wait=False, **options) as server:
+        while (event := server.next_event())["event"] != "error":
+            assert event["event"] != "ready"
+        assert server.process.wait() == getattr(refusals, event["error"]["name"]).status
+        assert "Traceback" not in server.log
+    return event["error"]
 
 
 def run_in_terminal(*arguments, stop_at=None, **variables):

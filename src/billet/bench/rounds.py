@@ -48,7 +48,7 @@ def bench(job: serving.Job, work: Workload, rounds: int, *, with_stock: bool) ->
                 continue
             say(f"Round {number + 1} of {rounds}: stock llama-server")
             try:
-                with running_stock(engine, plan.placement, job.listener, job.extra) as server:
+                with running_stock(engine, plan.placement, job.listener, job.settings) as server:
                     server.wait_ready(lambda: None)
                     stock.append(_watched(client, server, work, number, lambda: None))
             except EngineFailed as failure:

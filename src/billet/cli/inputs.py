@@ -64,15 +64,16 @@ def make_job(listener: "Listener", parameters: Mapping[str, Any]) -> "Job":
 
 
 def _refuse_without_a_model(listener: "Listener", parameters: Mapping[str, Any]) -> None:
+    from billet.engine.settings import read_settings
     from billet.machine.files import load_machine
     from billet.options import OPTION_NAMES, make_request
-    from billet.serving import check_flags
+    from billet.serving import check_flags, check_listener
 
     request = make_request(**{name: parameters.get(name) for name in OPTION_NAMES})
-    check_flags(request, parameters["extra"])
+    check_flags(request)
     if parameters["machine"] is not None:
         load_machine(parameters["machine"])
-    listener.check()
+    check_listener(listener, read_settings(parameters["extra"]))
 
 
 @cache

@@ -54,9 +54,14 @@ def with_working_command(parameters: Mapping[str, Any]) -> Iterator[None]:
         inputs = read_inputs({**parameters, **changes})
         plan = api.plan(inputs.model, inputs.machine, **inputs.options)
         if name != "plan":
+            from billet.engine.settings import read_settings
+            from billet.planner.plan import make_plan
             from billet.serving import check_flags
 
-            check_flags(plan.request, inputs.extra)
+            check_flags(plan.request)
+            request = read_settings(inputs.extra).planned(plan.request)
+            if request != plan.request:
+                return make_plan(plan.model, plan.machine, request)
         return plan
 
     try:

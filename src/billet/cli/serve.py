@@ -30,9 +30,22 @@ if TYPE_CHECKING:
 @model_options
 @plan_options
 @join_options
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(1, 65535), default=8080, show_default=True)
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    envvar="LLAMA_ARG_HOST",
+    show_default=True,
+    help="The address to listen on.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    default=8080,
+    envvar="LLAMA_ARG_PORT",
+    show_default=True,
+)
 @click.option("--api-key", metavar="KEY", help=f"Require this key. Also read from {KEY_VARIABLE}.")
+@click.option("--no-api-key", is_flag=True, help="Let other machines call without a key.")
 @click.option(
     "--warm-start/--no-warm-start",
     default=True,
@@ -42,7 +55,13 @@ if TYPE_CHECKING:
 @json_option
 @click.argument("extra", nargs=-1, metavar="[-- LLAMA-SERVER FLAGS]", shell_complete=complete_path)
 def serve(
-    host: str, port: int, api_key: str | None, warm_start: bool, as_json: bool, **options: Any
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_api_key: bool,
+    warm_start: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Plan a model, print the plan and serve it.
 
@@ -54,7 +73,7 @@ def serve(
         from billet import serving
         from billet.engine.server import Listener
 
-        job = replace(make_job(Listener(host, port), options), warm_start=warm_start)
+        job = replace(make_job(Listener(host, port, no_api_key), options), warm_start=warm_start)
         if as_json:
             events = serving.Events(_emit_plan, _emit_ready, _emit_lost, _emit_warning)
         else:

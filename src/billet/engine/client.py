@@ -1,15 +1,15 @@
 """How billet talks to a llama-server that it has started."""
 
-import os
+import secrets
 
 import requests
 
+OWN_KEY = secrets.token_urlsafe()  # every server of this process that asks for a key takes it
+
 
 def own_session() -> requests.Session:
-    """It has the server's key, and no proxy stands between the two."""
+    """It has a key and a Host that the server takes, and no proxy stands between the two."""
     session = requests.Session()
     session.trust_env = False
-    keys = map(str.strip, os.environ.get("LLAMA_API_KEY", "").split(","))
-    if key := next(filter(None, keys), None):
-        session.headers["Authorization"] = b"Bearer " + os.fsencode(key)
+    session.headers.update({"Authorization": f"Bearer {OWN_KEY}", "Host": "localhost"})
     return session

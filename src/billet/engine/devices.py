@@ -7,9 +7,11 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from billet.engine.build import Engine, describe_engine
 from billet.engine.child import child, last_lines
+from billet.engine.flags import PREFIX
 from billet.engine.needs import Needs
 from billet.machine.amd import is_display_only
 from billet.machine.devices import PREFIXES, Device, numbered
@@ -19,6 +21,7 @@ from billet.terminal import warn
 
 _APIS = {prefix: api for api, prefix in PREFIXES.items()}
 _TIMEOUT_SECONDS = 60
+_SET_BY_LAUNCH = ("GGML_BACKEND_PATH", "LLAMA_API_KEY", "MTMD_BACKEND_DEVICE")
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,19 @@ class Listing:
 
 
 def server_environment() -> dict[str, str]:
-    """The engine reads its flags from LLAMA_ARG_* too; none may change the plan from there."""
+    """The engine would take flags from variables and from the user's config.ini. It sees neither.
+
+    engine/settings.py reads both, and passes on what leaves the plan as it is.
+    """
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("LLAMA_ARG_") and name != "GGML_BACKEND_PATH"
+        if not name.startswith(PREFIX) and name not in _SET_BY_LAUNCH
     }
+    # Vulkan's loader looks for drivers in these folders too.
+    home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    folders = f"{home}:{os.environ.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
+    inherited |= {"XDG_CONFIG_HOME": os.devnull, "XDG_CONFIG_DIRS": folders}
     return inherited | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "GGML_RPC_NO_COMM": "1"}
 
 

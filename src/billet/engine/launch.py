@@ -13,34 +13,8 @@ from billet.planner.host import BATCH
 from billet.planner.placement import Placement
 from billet.planner.request import MTP
 from billet.planner.setting import Setting
-from billet.refusals import BadOption
 from billet.storage import replace_json
 from billet.units import MIB
-
-# Flags that would make the server differ from its plan, by what to use in their place.
-_PLANNED_FLAGS = {
-    "-m": "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo",
-    "-c": "-c --ctx-size --kv-unified-per-slot",
-    "-np": "-np --parallel",
-    "-ub": "-ub --ubatch-size",
-    "-t": "-t --threads",
-    "-ctk or -ctv": "-ctk --cache-type-k -ctv --cache-type-v",
-    "--cache-ram": "-cram --cache-ram",
-    "--ctx-checkpoints": "-ctxcp --ctx-checkpoints --swa-checkpoints",
-    "--mmproj": "-mm --mmproj -mmu --mmproj-url",
-    "-md or --spec-type": "-md --model-draft --spec-draft-model -hfd -hfrd --spec-draft-hf "
-    "--hf-repo-draft --spec-type",
-    "-nr": "-nr --no-repack --repack",
-    "-ncmoe, --card-budget or -dev none": "-ngl --gpu-layers --n-gpu-layers -ot --override-tensor "
-    "-cmoe --cpu-moe -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -ts --tensor-split -sm --split-mode "
-    "-dev --device -mg --main-gpu -fit --fit --moe-cache-mib -nkvo --no-kv-offload",
-    "--host-room or --no-paging": "-lm --load-mode -lzm --lazy-mode --check-tensors",
-    "--rpc": "--rpc",
-    "--host and --port": "--host --port",
-    "--api-key": "--api-key",
-}
-# Further flags that change the cache or the scratch, with how many values each takes.
-_SIZING_FLAGS = {"-fa": 1, "--flash-attn": 1, "--swa-full": 0, "--override-kv": 1}
 
 
 @dataclass(frozen=True)
@@ -50,26 +24,18 @@ class Launch:
     environment: dict[str, str]
 
 
-def check_extra_flags(extra: Sequence[str]) -> None:
-    for argument in extra:
-        flag = argument.split("=")[0].replace("_", "-")
-        for instead, flags in _PLANNED_FLAGS.items():
-            if flag in flags.split():
-                raise BadOption(
-                    f"{flag} after -- would make the server differ from its plan.",
-                    f"Use billet's own {instead}, before the --.",
-                    option=flag,
-                )
-
-
 def prepare_launch(
     engine: Engine,
     placement: Placement,
     counters: Path,
     extra: Sequence[str] = (),
     usage: Usage | None = None,
+    batch: int | None = None,
 ) -> Launch:
-    """Writes the backend's configuration beside `counters`, if the placement has the backend."""
+    """Writes the backend's configuration beside `counters`, if the placement has the backend.
+
+    `extra` has further arguments that the dry run takes too, and `batch` is the user's -b.
+    """
     setting = placement.setting
     devices = placed_devices(engine, placement)
     environment = server_environment()
@@ -80,13 +46,12 @@ def prepare_launch(
         environment["BILLET_BACKEND_CONFIG"] = str(config)
 
     sizing = [
-        *_context_arguments(setting),
+        *_context_arguments(setting, batch),
         *("--fit", "off", "-lzm", "on" if placement.host.tables_on_drive else "off"),
         *["-nr"] * setting.request.no_repack,
         *_device_arguments(placement, devices),
+        *extra,
     ]
-    for at, flag in enumerate(extra):
-        sizing += extra[at : at + 1 + _SIZING_FLAGS.get(flag, -1)]
     return Launch(sizing, _serving_arguments(placement, devices), environment)
 
 
@@ -101,12 +66,12 @@ def placed_devices(engine: Engine, placement: Placement) -> list[str]:
     ]
 
 
-def stock_launch(placement: Placement) -> Launch:
+def stock_launch(placement: Placement, batch: int | None = None) -> Launch:
     """The same context and drafting, placed by the engine's own --fit."""
     setting, request = placement.setting, placement.setting.request
     # Repacking copies the experts into memory, which a model that pages would not survive.
     no_repack = request.no_repack or placement.host.paged_bytes > 0
-    sizing = [*_context_arguments(setting), *["-nr"] * no_repack]
+    sizing = [*_context_arguments(setting, batch), *["-nr"] * no_repack]
     names = ",".join(card.device for card in setting.cards if card.device)
     sizing += [*_rpc_arguments(setting), "-dev", names or "none"]
     if request.n_cpu_moe is not None:
@@ -114,12 +79,18 @@ def stock_launch(placement: Placement) -> Launch:
     return Launch(sizing, _companion_arguments(placement), server_environment())
 
 
-def _context_arguments(setting: Setting) -> list[str]:
+def planned_batch(ubatch: int, batch: int | None) -> int:
+    """The user's -b, as far as a plan counts a batch."""
+    most = max(BATCH, ubatch)
+    return min(batch or most, most)
+
+
+def _context_arguments(setting: Setting, batch: int | None) -> list[str]:
     context = setting.context
     return [
         *("-m", str(setting.model.paths[0]), "-t", str(setting.threads)),
         *("-c", str(context.slots * context.ctx_per_slot), "-np", str(context.slots)),
-        *("-ub", str(context.ubatch), "-b", str(max(BATCH, context.ubatch))),
+        *("-ub", str(context.ubatch), "-b", str(planned_batch(context.ubatch, batch))),
         *("-ctk", context.type_k, "-ctv", context.type_v),
     ]
 

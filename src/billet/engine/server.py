@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,14 @@ from pathlib import Path
 import requests
 from rich.progress import DownloadColumn, Progress
 
+from billet.engine.access import key_environment, origin_arguments
 from billet.engine.build import Engine
 from billet.engine.child import child, last_lines
 from billet.engine.client import own_session
 from billet.engine.counters import Counters, read_counters, starting_marker
 from billet.engine.launch import Launch, prepare_launch, stock_launch
 from billet.engine.pace import Pace
+from billet.engine.settings import Settings
 from billet.engine.usage import Usage
 from billet.planner.placement import Placement
 from billet.refusals import (
@@ -49,6 +51,7 @@ _CARD_FULL = re.compile(
 class Listener:
     host: str = "127.0.0.1"
     port: int = 8080
+    no_api_key: bool = False  # whether other machines may call without a key
 
     @property
     def url(self) -> str:
@@ -183,7 +186,7 @@ def running(
     placement: Placement,
     listener: Listener,
     counters: Path,
-    extra: Sequence[str],
+    settings: Settings,
     usage: Usage | None = None,
     *,
     quiet: bool = False,
@@ -191,16 +194,17 @@ def running(
     """llama-server on `placement`, for as long as the block lasts."""
     counters.unlink(missing_ok=True)
     starting_marker(counters).touch()
-    launch = prepare_launch(engine, placement, counters, usage=usage)
+    launch = prepare_launch(engine, placement, counters, usage=usage, batch=settings.batch)
     kept = counters if placement.uses_backend else None
-    return _started(engine, launch, listener, extra, kept, quiet=quiet)
+    return _started(engine, launch, listener, settings, kept, quiet=quiet)
 
 
 def running_stock(
-    engine: Engine, placement: Placement, listener: Listener, extra: Sequence[str]
+    engine: Engine, placement: Placement, listener: Listener, settings: Settings
 ) -> AbstractContextManager[Server]:
     """llama-server with the context of `placement`, left to place the model by itself."""
-    return _started(engine, stock_launch(placement), listener, extra, None, quiet=True)
+    launch = stock_launch(placement, settings.batch)
+    return _started(engine, launch, listener, settings, None, quiet=True)
 
 
 @contextmanager
@@ -208,22 +212,25 @@ def _started(
     engine: Engine,
     launch: Launch,
     listener: Listener,
-    extra: Sequence[str],
+    settings: Settings,
     counters: Path | None,
     *,
     quiet: bool,
 ) -> Iterator[Server]:
     address = ["--host", listener.host, "--port", str(listener.port)]
+    address += origin_arguments(listener.host, listener.url, settings)
+    extra = settings.arguments(lambda path: path)
     command = [str(engine.server), *launch.sizing, *launch.serving, *address, *extra]
+    url = listener.url + (settings.value("--api-prefix") or "")
     with child(
         command,
         orphan_signal=signal.SIGKILL,
-        env=launch.environment,
+        env=launch.environment | settings.environment | key_environment(settings),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
         try:
-            yield Server(process, listener.url, counters, quiet=quiet)
+            yield Server(process, url, counters, quiet=quiet)
         except NodeLost:  # an orderly end would wait for the node, and so would its requests
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,159 @@
+"""What the user tells llama-server, sorted into what is planned, passed on or refused."""
+
+import csv
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from billet.engine.flags import Given, from_arguments, from_config, from_environment, warn_once
+from billet.model.context import Context
+from billet.model.shards import read_model
+from billet.planner.request import Request
+
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
+_AS_PLANNED = ("--kv-offload", "--no-kv-unified", "--mmproj-offload", "--mmproj-auto")
+_ADDRESS = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")  # `billet serve` takes them as its own flags
+# billet's command line has these for every plan, so it outweighs the system's file.
+_ALWAYS_SET = (
+    *("--model", "--threads", "--ctx-size", "--parallel", "--ubatch-size", "--cache-type-k"),
+    *("--cache-type-v", "--fit", "--lazy-mode", "--load-mode", "--device", "--gpu-layers"),
+    *("--cache-ram", "--ctx-checkpoints", "--host", "--port"),
+)
+_SIZING = ("--flash-attn", "--swa-full", "--override-kv", "--op-offload", "--no-host")
+_ADAPTERS = ("--lora", "--lora-scaled")
+_FILES = (*_ADAPTERS, "--control-vector", "--control-vector-scaled")
+_SECRETS = ("--hf-token", "--mcp-servers-json")
+_PLANNED_KEYS = (
+    *("general.architecture", ".block_count", ".nextn_predict_layers"),
+    *(".expert_count", ".expert_used_count"),
+)
+_MOST_DRAFT_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    given: tuple[Given, ...] = ()  # in the engine's order: a later value outweighs an earlier one
+
+    def of(self, *names: str) -> list[Given]:
+        return [each for each in self.given if each.flag.name in names]
+
+    def value(self, name: str) -> str | None:
+        return next((each.values[0] for each in reversed(self.of(name))), None)
+
+    @property
+    def batch(self) -> int | None:
+        return int(self.value("--batch-size") or 0) or None
+
+    @property
+    def sizing(self) -> list[str]:
+        """The arguments that change the cache or the scratch, for the dry run."""
+        return [word for each in self.of(*_SIZING) for word in each.words]
+
+    @property
+    def files(self) -> list[Path]:
+        """Adapters and control vectors."""
+        return [path for each in self.of(*_FILES) for path, _ in _files(each)]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Anyone can read a command line, so secrets go here."""
+        return {str(each.flag.variable): each.values[0] for each in self.of(*_SECRETS)}
+
+    def arguments(self, rename: Callable[[Path], Path]) -> Iterator[str]:
+        """All but the secrets, what the engine reads itself, and -b, which the launch sets."""
+        for each in self.given:
+            if each.place == f"in {SYSTEM_CONFIG}":
+                continue
+            if each.flag.name in _FILES:
+                files = (f"{rename(path)}{scale}" for path, scale in _files(each))
+                yield from (each.flag.name, join_list(files))
+            elif each.flag.name not in (*_SECRETS, "--api-key", "--batch-size"):
+                yield from each.words
+
+    def planned(self, request: Request) -> Request:
+        """`request`, with what these settings add to a plan."""
+        paths = (path for each in self.of(*_ADAPTERS) for path, _ in _files(each))
+        request = replace(request, adapters=tuple(map(read_model, paths)))
+        if tokens := self.value("--spec-draft-n-max"):
+            request = replace(request, draft_tokens=int(tokens))
+        if self.batch and self.batch < (request.ubatch_size or Context.ubatch):
+            request = replace(request, ubatch_size=self.batch)  # as the engine would lower it
+        return request
+
+
+def read_settings(extra: Sequence[str]) -> Settings:
+    """From llama.cpp's two config.ini files, the environment and the flags after --.
+
+    The engine is given them as flags. It sees neither the variables nor the user's file
+    (`server_environment`), but nothing can hide the system's file from it.
+    """
+    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    given = []
+    for each in from_config(SYSTEM_CONFIG):
+        if each.flag.name in _ALWAYS_SET:
+            _leave_out(each)
+        elif each.flag.name in _FILES:
+            raise each.refusal("would be loaded apart from the plan", "Give it after -- instead.")
+        else:
+            given.append(each)
+    for each in from_config(Path(folder, "llama.cpp", "config.ini")):
+        if _is_refused(each):
+            _leave_out(each)
+        else:
+            given.append(each)
+    given += [each for each in from_environment(os.environ) if each.written not in _ADDRESS]
+    for each in from_arguments(extra):
+        if each.flag.name == "--api-key":
+            remedy = "Use billet's own --api-key, before the --."
+            raise each.refusal("would show the key to every user", remedy)
+        given.append(each)
+    for each in given:
+        _check(each)
+    return Settings(tuple(given))
+
+
+def split_list(text: str) -> list[str]:
+    """As llama-server splits a value at its commas."""
+    return [item for row in csv.reader(io.StringIO(text, newline="")) for item in row if item]
+
+
+def join_list(items: Iterable[str]) -> str:
+    csv.writer(text := io.StringIO()).writerow(items)
+    return text.getvalue().removesuffix("\r\n")
+
+
+def _is_refused(given: Given) -> bool:
+    return bool(given.flag.remedy) and given.words[0] not in _AS_PLANNED
+
+
+def _leave_out(given: Given) -> None:
+    """A file is shared with llama.cpp's other programs, so it may well say how to place a model."""
+    if given.flag.name.startswith("--ssl-"):  # to serve without it would be less safe
+        _check(given)
+    warn_once(f"{given.written} {given.place} is left out. {given.flag.remedy}")
+
+
+def _check(given: Given) -> None:
+    name, value = given.flag.name, "".join(given.values)
+    if _is_refused(given):
+        raise given.refusal("cannot be served as planned", f"Remove it. {given.flag.remedy}")
+    if name in ("--batch-size", "--spec-draft-n-max"):
+        most = _MOST_DRAFT_TOKENS if name == "--spec-draft-n-max" else 2**31 - 1
+        if not (value.isascii() and value.isdecimal() and 1 <= int(value[:12]) <= most):
+            raise given.refusal(f"is {value!r}", f"Give a whole number from 1 to {most:,}.")
+    if name in ("--spec-draft-type-k", "--spec-draft-type-v") and value == "f32":
+        raise given.refusal("takes more than the plan counts", "Give f16 or a smaller type.")
+    if name == "--override-kv":
+        for key in (item.partition("=")[0] for item in split_list(value)):
+            if key.endswith(_PLANNED_KEYS):
+                remedy = "Set it in a copy of the file, with gguf-set-metadata."
+                raise given.refusal(f"changes {key}, which the plan reads from the file", remedy)
+
+
+def _files(given: Given) -> Iterator[tuple[Path, str]]:
+    """Each path, and its `:SCALE` if it has one."""
+    for item in split_list(given.values[0]):
+        path, colon, scale = item.partition(":" if given.flag.name.endswith("-scaled") else "\0")
+        yield Path(path).absolute(), colon + scale
