@@ -97,7 +97,7 @@ def test_the_engines_first_device_may_be_one_that_no_probe_saw(root, model, tmp_
     assert plan.placement.cards[0].card.memory_bytes == 24 * GIB  # the probe's figure
     assert not plan.machine.nodes[0].unified
     assert value_of("-dev", prepare_launch(engine, plan.placement, tmp_path / "c")) == "Vulkan1"
-    assert value_of("-dev", stock_launch(plan.placement)) == "Vulkan1"
+    assert value_of("-dev", stock_launch(engine, plan.placement)) == "Vulkan1"
     asked_for = billet.plan(model, device="vulkan0")
     assert used(asked_for) == [("Vulkan0", INTEL)]
     assert asked_for.machine.nodes[0].unified

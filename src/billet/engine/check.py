@@ -7,7 +7,7 @@ kinds of experts. A failure is not, since its cause may be gone by the next star
 import hashlib
 import json
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from billet.engine.build import Engine
 from billet.engine.child import child, last_lines
 from billet.engine.devices import Listing, server_environment
 from billet.engine.launch import placed_devices
+from billet.engine.sockets import reached, with_sockets
 from billet.machine.spec import Card, Machine, Way
 from billet.planner.placement import Placement
 from billet.storage import cache_dir, replace_json
@@ -61,8 +62,8 @@ def first_failure(
         facts = engine.native.parts[-2:], listing.driver, biased, _layouts(config, share)
         marks = {way: _mark(card, way, facts) for way in _ways(share)}
         ways = [way for way, mark in marks.items() if not mark.exists()]
-        arguments = str(path), str(number), card.rpc or "", f"{biased:d}"
-        for way, outcome in _outcomes([str(engine.native / "billet-check"), *arguments], ways):
+        arguments = str(path), str(number), reached(card.rpc) if card.rpc else "", f"{biased:d}"
+        for way, outcome in _outcomes(engine, arguments, ways):
             if outcome != "ok":
                 return Failure(card, way, outcome)
             if not card.rpc:  # nothing here tells when its driver changes
@@ -105,12 +106,15 @@ def _mark(card: Card, way: Way, facts: object) -> Path:
     return cache_dir() / "checks" / "v1" / hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _outcomes(command: list[str], ways: list[Way]) -> Iterator[tuple[Way, str]]:
+def _outcomes(
+    engine: Engine, arguments: Sequence[str], ways: list[Way]
+) -> Iterator[tuple[Way, str]]:
     """A program that ends early, or not at all, has failed the way that it had come to."""
     if not ways:
         return
-    pipe = subprocess.PIPE
-    with child([*command, *ways], env=server_environment(), stdout=pipe, stderr=pipe) as process:
+    command = [str(engine.native / "billet-check"), *arguments, *ways]
+    environment, pipe = with_sockets(engine, server_environment()), subprocess.PIPE
+    with child(command, env=environment, stdout=pipe, stderr=pipe) as process:
         try:
             output, log = process.communicate(timeout=_TIMEOUT_SECONDS)
             ending = f"it ended with status {process.returncode} ({last_lines(log, 1)})"

@@ -7,6 +7,7 @@ from pathlib import Path
 from billet.engine.backend import backend_config, backend_positions, copied_tensors
 from billet.engine.build import Engine
 from billet.engine.devices import device_names, server_environment
+from billet.engine.sockets import reached, with_sockets
 from billet.engine.usage import Usage
 from billet.machine.spec import Api
 from billet.planner.host import BATCH
@@ -38,7 +39,7 @@ def prepare_launch(
     """
     setting = placement.setting
     devices = placed_devices(engine, placement)
-    environment = server_environment()
+    environment = _environment(engine, placement)
     if placement.uses_backend:
         config = counters.with_suffix(".json")
         replace_json(config, backend_config(placement, devices, counters, usage or {}))
@@ -66,7 +67,7 @@ def placed_devices(engine: Engine, placement: Placement) -> list[str]:
     ]
 
 
-def stock_launch(placement: Placement, batch: int | None = None) -> Launch:
+def stock_launch(engine: Engine, placement: Placement, batch: int | None = None) -> Launch:
     """The same context and drafting, placed by the engine's own --fit."""
     setting, request = placement.setting, placement.setting.request
     # Repacking copies the experts into memory, which a model that pages would not survive.
@@ -76,7 +77,12 @@ def stock_launch(placement: Placement, batch: int | None = None) -> Launch:
     sizing += [*_rpc_arguments(setting), "-dev", names or "none"]
     if request.n_cpu_moe is not None:
         sizing += ["-ngl", "all", "-ncmoe", str(min(request.n_cpu_moe, setting.model.blocks))]
-    return Launch(sizing, _companion_arguments(placement), server_environment())
+    return Launch(sizing, _companion_arguments(placement), _environment(engine, placement))
+
+
+def _environment(engine: Engine, placement: Placement) -> dict[str, str]:
+    joins = any(placement.remotes.ids) or any(card.rpc for card in placement.setting.cards)
+    return with_sockets(engine, server_environment()) if joins else server_environment()
 
 
 def planned_batch(ubatch: int, batch: int | None) -> int:
@@ -96,7 +102,7 @@ def _context_arguments(setting: Setting, batch: int | None) -> list[str]:
 
 
 def _rpc_arguments(setting: Setting) -> list[str]:
-    endpoints = [card.rpc for card in setting.cards if card.rpc]
+    endpoints = [reached(card.rpc) for card in setting.cards if card.rpc]
     return ["--rpc", ",".join(endpoints)] if endpoints else []
 
 

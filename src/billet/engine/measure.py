@@ -1,6 +1,7 @@
 """Rates, measured with the kernels and the read queue that serve (native/measure.cpp)."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from billet.engine.backend import READERS
 from billet.engine.build import Engine
 from billet.engine.child import child, last_lines
+from billet.engine.sockets import with_sockets
 from billet.machine.rates import DriveReading
 from billet.refusals import NodeUnreachable, ProbeFailed
 from billet.units import MIB
@@ -47,7 +49,8 @@ def measure_remote(engine: Engine, endpoint: str) -> RemoteReading:
 
 def _run(engine: Engine, what: str, *arguments: object) -> dict[str, int]:
     command = [str(engine.native / "billet-measure"), *map(str, arguments)]
-    with child(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    environment, pipe = with_sockets(engine, os.environ), subprocess.PIPE
+    with child(command, env=environment, stdout=pipe, stderr=pipe) as process:
         try:
             output, log = process.communicate(timeout=_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:

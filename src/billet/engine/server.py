@@ -203,7 +203,7 @@ def running_stock(
     engine: Engine, placement: Placement, listener: Listener, settings: Settings
 ) -> AbstractContextManager[Server]:
     """llama-server with the context of `placement`, left to place the model by itself."""
-    launch = stock_launch(placement, settings.batch)
+    launch = stock_launch(engine, placement, settings.batch)
     return _started(engine, launch, listener, settings, None, quiet=True)
 
 

@@ -52,3 +52,8 @@ target_link_libraries(billet-measure PRIVATE billet-core)
 
 add_executable(billet-devices devices.cpp)
 target_link_libraries(billet-devices PRIVATE billet-core)
+
+add_library(billet-sockets SHARED sockets.cpp)
+set_target_properties(billet-sockets PROPERTIES SUFFIX ".so")
+target_compile_options(billet-sockets PRIVATE -Wall -Wextra -Wpedantic -Wshadow)
+target_link_libraries(billet-sockets PRIVATE ${CMAKE_DL_LIBS})
