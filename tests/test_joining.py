@@ -1,22 +1,28 @@
 """--rpc and `billet node` on loopback: real servers, and small mocks for what must be refused."""
 
 import json
+import os
+import re
 import signal
 import socket
 import struct
+import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 import psutil
 import pytest
 
 import billet
+from billet.engine import sockets
 from billet.engine.measure import RemoteReading
 from billet.joining import machines, weight_cache
+from billet.joining.listening import for_owner
 from billet.joining.members import Member
-from billet.joining.offer import BUILD, Offer, await_question, host_id
-from billet.joining.rpc import address_of, check_server
+from billet.joining.offer import BUILD, Offer, ask_offer, await_question, host_id
+from billet.joining.rpc import address_of, check_server, knock, resolve
 from billet.joining.targets import Running, parse_targets
 from billet.machine.spec import Host, Machine, Node
 from billet.refusals import Refusal
@@ -45,8 +51,8 @@ def expected(engine, model):
 
 
 @contextmanager
-def billet_node(*arguments, **options):
-    port = free_port()
+def billet_node(*arguments, port=None, **options):
+    port = port or free_port()
     with _started([*BILLET, "node", "--json", "--port", port, *arguments], port, **options) as node:
         node.endpoint = node.next_event()["rpc"]
         yield node
@@ -273,14 +279,100 @@ def test_bad_targets_are_refused(rpc, hosts, name):
     assert caught.value.name == name
 
 
-def test_a_node_binds_loopback_and_takes_its_server_with_it():
-    with billet_node() as node:
+def test_a_killed_node_takes_its_server_with_it_and_gives_up_its_port(model):
+    port = free_port()
+    with billet_node(port=port) as node:
         server = server_at(node.endpoint)
-        assert {c.laddr.ip for c in server.net_connections()} == {"127.0.0.1"}
         assert "authentication" not in node.log
-        assert refusal("node", "--port", address_of(node.endpoint)[1])["name"] == "PortInUse"
+        for host in ([], ["--host", "127.0.0.1"]):
+            assert refusal("node", "--port", port, *host)["name"] == "PortInUse"
         node.process.send_signal(signal.SIGKILL)
         wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    assert sockets.node_path(port).is_socket()
+    assert resolve(node.endpoint) == node.endpoint
+    with billet_node(port=port):
+        check_server(node.endpoint, resolve(f"localhost:{port}"))
+    assert not list(sockets.node_path(port).parent.glob(f"{port}*"))
+
+
+def test_a_given_host_is_tcp_and_warns():
+    with billet_node("--host", "127.0.0.1") as node:
+        check_server(node.endpoint, node.endpoint)
+        assert ask_offer(node.endpoint, node.endpoint).host_id == host_id()
+        assert "Any user of this machine" in node.log
+        assert refusal("node", "--port", address_of(node.endpoint)[1])["name"] == "PortInUse"
+
+
+def test_a_card_may_be_behind_a_default_node(model, expected, tmp_path):
+    """The dry run, the check of the card and the server all reach it."""
+    with billet_node("-t", 1) as node:
+        file = card_file(tmp_path, node.endpoint)
+        file.write_text(file.read_text() + 'peak_rate = "900GB/s"\n')
+        plan = billet.plan(model, file, ctx_size=512, parallel=1, ubatch_size=32, no_repack=True)
+        budget = plan.placement.cards[0].floor_bytes + 7 * plan.placement.setting.weights.id_bytes
+        flags = ("--machine", file, "--card-budget", budget)
+        with billet_server("-m", model, *FLAGS, *flags) as served:
+            assert "failed the check" not in served.log
+            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.counters.card_pairs > 0
+            server_at(node.endpoint).kill()
+            error = served.next_event()["error"]
+    assert (error["name"], error["node"]) == ("NodeLost", node.endpoint)
+
+
+def test_a_busy_node_keeps_its_clients_waiting():
+    with billet_node() as node, ExitStack() as stack:
+        endpoint = resolve(node.endpoint)
+        stack.enter_context(socket.socket(socket.AF_UNIX)).connect(str(sockets.path_of(endpoint)))
+        for _ in range(5):
+            stack.enter_context(knock(endpoint))
+        with pytest.raises(Refusal) as caught:
+            check_server(node.endpoint, endpoint)
+    assert caught.value.name == "NodeBusy"
+
+
+@pytest.mark.parametrize("fault", ["no library", "long path"])
+def test_a_server_that_cannot_have_its_socket_listens_nowhere(engine, tmp_path, fault):
+    if fault == "no library":
+        path, built = tmp_path / "node", replace(engine, folder=tmp_path)
+    else:
+        path, built = tmp_path / ("n" * 110), engine
+    command = [engine.folder / "ggml-rpc-server", "-H", path, "-p", str(free_port())]
+    environment = sockets.with_sockets(built, os.environ)
+    ended = subprocess.run(command, env=environment, capture_output=True, timeout=60)
+    assert re.search(b"Failed to create server socket|could not be loaded", ended.stderr)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_node_runs_from_a_cache_with_a_space_in_its_path(engine, tmp_path):
+    (cache := tmp_path / "my cache").mkdir()
+    (cache / "engines").symlink_to(engine.folder.parent)
+    with billet_node("-dev", "none", env=os.environ | {"BILLET_CACHE": str(cache)}) as node:
+        check_server(node.endpoint, resolve(node.endpoint))
+
+
+@pytest.mark.parametrize("fault", ["open", "a link", "a file", "another's"])
+def test_a_folder_that_is_not_private_is_neither_used_nor_trusted(monkeypatch, fault):
+    with sockets.private_folder() as root, ExitStack() as stack:
+        monkeypatch.setattr(sockets, "_ROOT", root)
+        port = free_port()
+        stack.enter_context(for_owner(port))
+        assert resolve(f"127.0.0.1:{port}").startswith(str(root))
+        folder = sockets.node_path(port).parent
+        if fault == "open":
+            folder.chmod(0o711)
+        elif fault == "another's":
+            other = os.getuid() + 1
+            monkeypatch.setattr(os, "getuid", lambda: other)
+            folder.rename(sockets.node_path(port).parent)
+        else:
+            moved = folder.rename(root / "moved")
+            stack.callback(lambda: (folder.unlink(), moved.rename(folder)))
+            folder.symlink_to(moved) if fault == "a link" else folder.touch()
+        assert resolve(f"127.0.0.1:{port}") == f"127.0.0.1:{port}"
+        with pytest.raises(Refusal) as caught, for_owner(free_port()):
+            pass
+    assert caught.value.name == "FileAccess"
 
 
 def test_the_weight_cache_drops_a_file_that_may_be_cut(tmp_path, monkeypatch):

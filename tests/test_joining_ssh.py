@@ -1,7 +1,9 @@
 """--node between two hosts in network namespaces, through a real sshd."""
 
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,10 +50,12 @@ def test_a_node_serves_through_the_tunnel_and_its_death_is_survived(hosts, model
     with billet_server("-m", model, *FLAGS, *JOIN, env=hosts.environment) as served:
         assert served.log_probabilities(PROMPT, 8) == expected
         assert served.counters.remote_pairs[0] > 0
-        assert listens_on(hosts) == "127.0.0.1"
+        there = Path(listens_on(hosts))
+        assert there.is_socket()
         recovers(served, "remote", hosts.remote_process("ggml-rpc-server").kill)
         assert served.log_probabilities(PROMPT, 8) == expected
         wait_until(lambda: not hosts.processes(hosts.remote))
+        assert not there.parent.exists()
 
 
 def test_dropped_packets_are_survived_and_the_node_ends_by_itself(hosts, model, expected):
@@ -69,6 +73,21 @@ def test_dropped_packets_of_a_bare_server_are_noticed_while_idle(hosts, engine, 
         joins = ("--rpc", f"{REMOTE}:50052", "--local-share", "1/2")
         with billet_server("-m", model, *FLAGS, *joins) as served:
             recovers(served, f"{REMOTE}:50052", hosts.drop_packets)
+
+
+def test_a_node_that_is_killed_behind_the_tunnel_is_survived(hosts, model):
+    with billet_server("-m", model, *FLAGS, *JOIN, env=hosts.environment) as served:
+        folder = Path(listens_on(hosts)).parent
+        recovers(served, "remote", hosts.remote_process("ggml-rpc-server").parent().kill)
+    shutil.rmtree(folder)
+
+
+def test_an_sshd_that_forwards_no_socket_is_refused(engine, model, tmp_path):
+    with two_hosts(tmp_path, "AllowStreamLocalForwarding no") as hosts:
+        result = run_billet("plan", model, "--json", *JOIN, env=hosts.environment, timeout=60)
+    error = json.loads(result.stdout)["error"]
+    assert error["name"] == "NodeUnreachable"
+    assert "AllowStreamLocalForwarding" in error["remedy"]
 
 
 def test_a_direct_node_warns_and_ends_when_billet_is_killed(hosts, model, expected):

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import requests
 
+import billet
 from billet.engine.child import child
 from billet.storage import cache_dir
 
@@ -40,6 +41,18 @@ while True:
         link.sendall(data := os.read(0, 1 << 22))
     if not data:
         break
+"""
+
+# Connects as the user argv[1] to the socket that `ss` lists as argv[2] and argv[3].
+_CONNECT = """
+import encodings.idna, os, socket, sys
+user, kind, address = int(sys.argv[1]), *sys.argv[2:]
+os.setgroups([]), os.setgid(user), os.setuid(user)
+family = socket.AF_UNIX
+if not kind.startswith("u_"):
+    family, address = socket.AF_INET, (address.split(":")[0], int(address.split(":")[1]))
+with socket.socket(family, socket.SOCK_DGRAM if kind in ("udp", "u_dgr") else 1) as connection:
+    print(connection.connect_ex(address))
 """
 
 
@@ -83,6 +96,7 @@ class Hosts:
     head: str  # the namespaces' names
     remote: str
     environment: dict
+    folder: Path  # with the files `ssh` and `sshd`, which configure those, and `sshd.log`
 
     def processes(self, namespace):
         """Those in `namespace`, but for this one and sshd's."""
@@ -95,6 +109,16 @@ class Hosts:
 
     def remote_process(self, name):
         return next(process for process in self.processes(self.remote) if process.name() == name)
+
+    def listeners(self, namespace):
+        """The kind and the address of each socket that waits in `namespace`, but for sshd's."""
+        rows = map(str.split, _run("ip", "netns", "exec", namespace, "ss", "-Hlntux").splitlines())
+        return {(row[0], row[4]) for row in rows if row[4] not in ("*", f"{REMOTE}:22")}
+
+    def connect(self, namespace, user, kind, address):
+        """The errno with which the user of that id connects to one of the `listeners`, or 0."""
+        script = sys.executable, "-I", "-S", "-c", _CONNECT
+        return int(_run("ip", "netns", "exec", namespace, *script, str(user), kind, address))
 
     @contextmanager
     def on_remote(self, server, port):
@@ -112,7 +136,7 @@ class Hosts:
 
 
 @contextmanager
-def two_hosts(folder):
+def two_hosts(folder, sshd_options=""):
     tools = {name: shutil.which(name) for name in ("ip", "nft", "sshd", "ssh", "ssh-keygen")}
     if sys.platform != "linux" or os.geteuid() or not all(tools.values()):
         pytest.skip("needs root on Linux, with iproute2, nftables and OpenSSH's client and server")
@@ -127,7 +151,7 @@ def two_hosts(folder):
             _run("ip", "-n", namespace, "address", "add", f"{address}/30", "dev", device)
             _run("ip", "-n", namespace, "link", "set", device, "up")
             _run("ip", "-n", namespace, "link", "set", "lo", "up")
-        _configure_ssh(folder, tools["ssh"])
+        _configure_ssh(folder, tools["ssh"], sshd_options)
         # `ip netns exec` has mounts of its own, so sshd's empty folder need not exist outside.
         script = 'mount -t tmpfs none /run && mkdir -m 755 /run/sshd && exec "$0" -D -e -f "$1"'
         sshd = ["ip", "netns", "exec", remote, "sh", "-c", script, tools["sshd"], folder / "sshd"]
@@ -135,17 +159,19 @@ def two_hosts(folder):
         stack.enter_context(child(sshd, stderr=log))
         wait_until(lambda: "listening" in (folder / "sshd.log").read_text())
         stack.enter_context(_inside(head))
-        yield Hosts(head, remote, os.environ | {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"})
+        path = f"{folder / 'bin'}:{os.environ['PATH']}"
+        yield Hosts(head, remote, os.environ | {"PATH": path}, folder)
 
 
-def _configure_ssh(folder, ssh):
+def _configure_ssh(folder, ssh, sshd_options):
     for key in ("host_key", "user_key"):
         _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
     (folder / "known_hosts").write_text(f"{REMOTE} {(folder / 'host_key.pub').read_text()}")
     (folder / "sshd").write_text(
         f"ListenAddress {REMOTE}\nHostKey {folder}/host_key\nPidFile none\nStrictModes no\n"
         f"AuthorizedKeysFile {folder}/user_key.pub\nAuthenticationMethods publickey\n"
-        f"PermitUserRC no\nSetEnv HOME={folder} BILLET_CACHE={folder}/cache\n"
+        f"PermitUserRC no\nSetEnv HOME={folder} BILLET_CACHE={folder}/cache "
+        f"PYTHONPATH={Path(billet.__file__).parents[1]}\n{sshd_options}\n"
     )
     (folder / "cache").mkdir()
     (folder / "cache" / "engines").symlink_to(cache_dir() / "engines")

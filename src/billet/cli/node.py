@@ -1,3 +1,4 @@
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,6 +9,7 @@ from billet.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from billet.joining.lending import Loan
+    from billet.joining.listening import Address
     from billet.joining.offer import Offer
     from billet.joining.targets import Target
 
@@ -61,9 +63,9 @@ def take_targets(options: dict[str, Any]) -> tuple["Target", ...]:
 @click.command()
 @click.option(
     "--host",
-    default="127.0.0.1",
-    show_default=True,
-    help="The address to listen on. Whoever can reach it can run code here.",
+    metavar="ADDRESS",
+    help="Listen there, where whoever can reach it can run code here. "
+    "[default: a socket that only you can reach]",
 )
 @click.option("--port", type=click.IntRange(1, 65535), default=50052, show_default=True)
 @click.option("-t", "--threads", type=click.IntRange(1, 512), metavar="N", help="CPU threads.")
@@ -73,10 +75,10 @@ def take_targets(options: dict[str, Any]) -> tuple["Target", ...]:
     "-dev", "--device", metavar="NAME", help="The card to lend, or none. [default: the first]"
 )
 @gpu_api_option
-@click.option("--attached", type=click.Choice(["tunnel", "direct"]), hidden=True)  # by --node
+@click.option("--attached", type=click.Choice(["socket", "direct"]), hidden=True)  # by --node
 @json_option
 def node(
-    host: str,
+    host: str | None,
     port: int,
     threads: int | None,
     memory: str | None,
@@ -98,9 +100,9 @@ def node(
             raise BadOption("A node lends one card.", remedy, option="--device")
         leash = Leash(lambda: emit({"event": "alive"})) if attached else None
         if attached:
-            host = ssh_address() if attached == "direct" else "127.0.0.1"
+            host = ssh_address() if attached == "direct" else None
         loan = Loan(host, port, threads, _size(memory), cache, request)
-        lend(loan, _emit_ready if as_json else _show_ready, leash)
+        lend(loan, _emit_ready if as_json else partial(_show_ready, loan), leash)
 
 
 def _size(text: str | None) -> int | None:
@@ -110,12 +112,13 @@ def _size(text: str | None) -> int | None:
         raise BadOption(f"--memory: {error}.", "Write it like 48GB.", option="--memory") from error
 
 
-def _emit_ready(loan: "Loan", offer: "Offer") -> None:
-    where = {"rpc": f"{loan.host}:{loan.port}", "host": loan.host, "port": loan.port}
-    emit({"event": "ready", **where, "offer": offer.to_json()})
+def _emit_ready(address: "Address", offer: "Offer") -> None:
+    where = {"rpc": f"{address.host}:{address.port}", "host": address.host, "port": address.port}
+    path = address.path and str(address.path)
+    emit({"event": "ready", **where, "socket": path, "offer": offer.to_json()})
 
 
-def _show_ready(loan: "Loan", offer: "Offer") -> None:
+def _show_ready(loan: "Loan", address: "Address", offer: "Offer") -> None:
     from billet.terminal import printable
 
     if offer.card:
@@ -123,5 +126,7 @@ def _show_ready(loan: "Loan", offer: "Offer") -> None:
     else:
         memory = min(offer.available_bytes, loan.memory_bytes or offer.available_bytes)
         lent = f"{format_size(memory)} and {offer.threads} of the CPU's threads"
-    address = "THIS-MACHINE" if loan.host == "0.0.0.0" else loan.host
-    click.echo(f"Lending {printable(lent)}. Join with --rpc {address}:{loan.port}")
+    host = "THIS-MACHINE" if address.host == "0.0.0.0" else address.host
+    click.echo(f"Lending {printable(lent)}. Join with --rpc {host}:{address.port}")
+    if address.path:
+        click.echo(f"Only you can, on this machine: that stands for the socket {address.path}")

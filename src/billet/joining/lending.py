@@ -1,16 +1,14 @@
 """`billet node`: run a ggml-rpc-server, say what this machine offers, and keep the server sound."""
 
-import ipaddress
 import json
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import psutil
@@ -19,8 +17,9 @@ from billet.engine.build import Engine, ensure_engine
 from billet.engine.child import child, last_lines
 from billet.engine.devices import list_devices, warn_if_unseen
 from billet.engine.needs import engine_needs
-from billet.engine.server import Listener
+from billet.engine.sockets import with_sockets
 from billet.joining.leash import Leash
+from billet.joining.listening import Address, Listening, for_anyone, for_owner, for_tunnel
 from billet.joining.offer import Offer, await_question, host_id
 from billet.joining.rpc import knock
 from billet.joining.weight_cache import WeightCache, weight_cache
@@ -31,8 +30,7 @@ from billet.planner.cards import capacity
 from billet.planner.chosen_cards import with_chosen_cards
 from billet.planner.request import Request
 from billet.planner.setting import DRIFT
-from billet.refusals import BadAddress, NodeFailed, PortInUse
-from billet.terminal import warn
+from billet.refusals import BadAddress, NodeFailed
 
 _TICK_SECONDS = 0.2
 _STOPPED_SECONDS = 5
@@ -40,7 +38,7 @@ _STOPPED_SECONDS = 5
 
 @dataclass(frozen=True)
 class Loan:
-    host: str = "127.0.0.1"
+    host: str | None = None  # by default a socket, which only this user can reach
     port: int = 50052
     threads: int | None = None
     memory_bytes: int | None = None
@@ -56,17 +54,11 @@ def ssh_address() -> str:
     return fields[2]
 
 
-def lend(loan: Loan, ready: Callable[[Loan, Offer], None], leash: Leash | None = None) -> None:
+def lend(loan: Loan, ready: Callable[[Address, Offer], None], leash: Leash | None = None) -> None:
     """Lend until interrupted. Ends only by an exception, and leaves no process behind."""
-    loan = replace(loan, host=_ipv4(loan.host), threads=loan.threads or usable_threads())
-    Listener(loan.host, loan.port).check()
-    if not ipaddress.ip_address(loan.host).is_loopback:
-        warn(
-            f"ggml-rpc has no authentication or encryption. Anyone who can reach {loan.host}, port "
-            f"{loan.port}, can run code on this machine as you, and anyone on the way can read "
-            "the weights and what is computed from prompts. Use it on a private link only."
-        )
-    with _questions(loan) as questions:
+    loan = replace(loan, threads=loan.threads or usable_threads())
+    with _listening(loan, leash) as (address, questions):
+        questions.settimeout(_TICK_SECONDS)
         needs = engine_needs(loan.request)
         engine = ensure_engine(*needs)
         devices = list_devices(engine).devices
@@ -78,8 +70,8 @@ def lend(loan: Loan, ready: Callable[[Loan, Offer], None], leash: Leash | None =
                 if cache_bytes is not None:
                     cache = stack.enter_context(weight_cache(cache_bytes))
                 offer = _offer(devices, loan)
-                server = stack.enter_context(_running(engine, loan, offer, cache))
-                ready(loan, offer)
+                server = stack.enter_context(_running(engine, address, offer, cache))
+                ready(address, offer)
                 while not leash or (cache_bytes := leash.cache_request()) is None:
                     if sender := await_question(questions):
                         answer = json.dumps(_offer(devices, loan).to_json(), ensure_ascii=False)
@@ -90,27 +82,10 @@ def lend(loan: Loan, ready: Callable[[Loan, Offer], None], leash: Leash | None =
                         cache.tend()
 
 
-def _ipv4(host: str) -> str:
-    try:
-        if not host.strip():
-            raise ValueError("it is empty")  # which a socket takes for every address
-        return socket.gethostbyname(host)
-    except (OSError, ValueError) as error:
-        message = f"{host!r} is not an IPv4 address, and ggml-rpc takes no other: {error}."
-        raise BadAddress(message, "Use an IPv4 address of this machine.", host=host) from error
-
-
-@contextmanager
-def _questions(loan: Loan) -> Iterator[socket.socket]:
-    with socket.socket(type=socket.SOCK_DGRAM) as listener:
-        try:
-            listener.bind((loan.host, loan.port))
-        except OSError as error:
-            message = f"UDP port {loan.port} on {loan.host} is in use."
-            remedy = "Choose another with --port."
-            raise PortInUse(message, remedy, host=loan.host, port=loan.port) from error
-        listener.settimeout(_TICK_SECONDS)
-        yield listener
+def _listening(loan: Loan, leash: Leash | None) -> AbstractContextManager[Listening]:
+    if loan.host is not None:
+        return for_anyone(loan.host, loan.port)
+    return for_tunnel(loan.port) if leash else for_owner(loan.port)
 
 
 def _offer(devices: Sequence[Device], loan: Loan) -> Offer:
@@ -155,11 +130,15 @@ class _Server:
 
 @contextmanager
 def _running(
-    engine: Engine, loan: Loan, offer: Offer, cache: WeightCache | None
+    engine: Engine, address: Address, offer: Offer, cache: WeightCache | None
 ) -> Iterator[_Server]:
-    command = [str(engine.folder / "ggml-rpc-server"), "-H", loan.host, "-p", str(loan.port)]
-    command += ["-d", offer.device, "-t", str(loan.threads), *["-c"] * bool(cache)]
+    command = [str(engine.folder / "ggml-rpc-server"), "-H", str(address.path or address.host)]
+    command += ["-p", str(address.port), "-d", offer.device, "-t", str(offer.threads)]
+    command += ["-c"] * bool(cache)
     environment = os.environ | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if address.path:
+        address.path.unlink(missing_ok=True)  # an earlier server's
+        environment = with_sockets(engine, environment)
     with child(
         command,
         orphan_signal=signal.SIGKILL,
@@ -170,7 +149,7 @@ def _running(
     ) as process:
         try:
             server = _Server(process)
-            while not _listens(loan):
+            while not _listens(address):
                 server.check()
                 time.sleep(0.02)
             yield server
@@ -178,9 +157,9 @@ def _running(
             process.kill()  # it has nothing to save, and may be too stopped to take a SIGTERM
 
 
-def _listens(loan: Loan) -> bool:
+def _listens(address: Address) -> bool:
     try:
-        knock(f"{'127.0.0.1' if loan.host == '0.0.0.0' else loan.host}:{loan.port}").close()
+        knock(address.endpoint).close()
     except OSError:
         return False
     return True

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import psutil
 
+from billet.engine.sockets import path_of
 from billet.joining.members import Member
 from billet.joining.offer import host_id
 from billet.joining.rpc import address_of
@@ -133,6 +134,8 @@ def _is_here(member: Member) -> bool:
     """A loopback address may also be the near end of the user's own tunnel."""
     if member.offer:
         return member.offer.host_id == host_id()
+    if path_of(member.endpoint):
+        return True  # the user's own node, which was too slow to answer
     same_size = abs(member.reading.total_bytes - psutil.virtual_memory().total) < MIB
     return same_size and ipaddress.ip_address(address_of(member.endpoint)[0]).is_loopback
 

@@ -46,10 +46,10 @@ def joined(engine: Engine, target: Target) -> Iterator[Member]:
         if isinstance(target, Running):
             session, endpoint = None, resolve(target.name)
             offer = ask_offer(target.name, endpoint)
+            check_server(target.name, endpoint)
         else:
             session = stack.enter_context(started(target))
             endpoint, offer = session.endpoint, session.offer
-        check_server(target.name, endpoint)
         say(f"Measuring the node {target.name}")
         try:
             reading = measure_remote(engine, endpoint)

@@ -1,16 +1,19 @@
 """What a `billet node` says of itself, which ggml-rpc has no message for.
 
-It prints this when it is ready, and gives it to whoever asks by UDP on its server's port.
+It prints this when it is ready, and gives it to whoever asks with a datagram: beside its server's
+socket, or by UDP on its port.
 """
 
 import hashlib
 import json
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from billet.engine.sockets import offer_path, path_of, private_folder
 from billet.engine.source import COMMIT
 from billet.joining.rpc import PROTOCOL, address_of
 from billet.machine.spec import Api, Card
@@ -86,14 +89,26 @@ def _count(value: Any) -> int:
 
 def ask_offer(name: str, endpoint: str) -> Offer | None:
     """None from a bare server, or through a firewall or tunnel that passes no UDP."""
-    with socket.socket(type=socket.SOCK_DGRAM) as asker, suppress(OSError, ValueError):
+    with suppress(OSError, ValueError), _asker(endpoint) as asker:
         asker.settimeout(_TRY_SECONDS)
-        asker.connect(address_of(endpoint))
         for _ in range(_TRIES):
             asker.send(_QUESTION)
             with suppress(TimeoutError):
                 return read_offer(name, json.loads(asker.recv(_DATAGRAM_BYTES)))
     return None
+
+
+@contextmanager
+def _asker(endpoint: str) -> Iterator[socket.socket]:
+    if path := path_of(endpoint):
+        with private_folder() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
+            asker.bind(str(folder / "asker"))  # for the answer
+            asker.connect(str(offer_path(path)))
+            yield asker
+    else:
+        with socket.socket(type=socket.SOCK_DGRAM) as asker:
+            asker.connect(address_of(endpoint))
+            yield asker
 
 
 def await_question(listener: socket.socket) -> Any:

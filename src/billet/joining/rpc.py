@@ -1,9 +1,12 @@
 """The two things that billet itself asks of a ggml-rpc-server: is it free, and which version."""
 
+import errno
+import os
 import socket
 import struct
 import sys
 
+from billet.engine.sockets import path_of, reached
 from billet.refusals import NodeBusy, NodeMismatch, NodeUnreachable
 
 PROTOCOL = "10.0.2"
@@ -20,14 +23,14 @@ def address_of(endpoint: str) -> tuple[str, int]:
 
 
 def resolve(endpoint: str) -> str:
-    """`endpoint` with its host as an IPv4 address."""
+    """`endpoint` with its host as an IPv4 address, or the user's own node that it stands for."""
     host, port = address_of(endpoint)
     try:
         address = socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
         message = f"The host of {endpoint} has no IPv4 address: {error}."
         raise NodeUnreachable(message, "Check its spelling.", node=endpoint) from error
-    return f"{'127.0.0.1' if address == '0.0.0.0' else address}:{port}"
+    return reached(f"{'127.0.0.1' if address == '0.0.0.0' else address}:{port}")
 
 
 def knock(endpoint: str) -> socket.socket:
@@ -37,20 +40,39 @@ def knock(endpoint: str) -> socket.socket:
     the remote kernel answers keepalives for it and resets it if the server dies. A HELLO cannot
     wait like that: a server that answers a client who has left is killed by SIGPIPE.
     """
-    connection = socket.create_connection(address_of(endpoint), SILENCE_SECONDS)
+    connection = _connect(endpoint, SILENCE_SECONDS)
     try:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, _KEEP_IDLE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, SILENCE_SECONDS)
-        if sys.platform == "linux":  # keepalives do not run while anything is unacknowledged
-            milliseconds = SILENCE_SECONDS * 1000
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        if connection.family != socket.AF_UNIX:
+            _keep_alive(connection)
         connection.shutdown(socket.SHUT_WR)
     except OSError:
         connection.close()
         raise
     return connection
+
+
+def _connect(endpoint: str, seconds: float) -> socket.socket:
+    if not (path := path_of(endpoint)):
+        return socket.create_connection(address_of(endpoint), seconds)
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(seconds)
+        connection.connect(str(path))
+    except OSError as error:
+        connection.close()
+        if error.errno == errno.ENOENT:  # as a port at which nothing listens
+            raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED)) from error
+        raise
+    return connection
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, _KEEP_IDLE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, SILENCE_SECONDS)
+    if sys.platform == "linux":  # keepalives do not run while anything is unacknowledged
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
 
 
 def check_server(name: str, endpoint: str) -> None:
@@ -89,12 +111,12 @@ def check_server(name: str, endpoint: str) -> None:
 def _version(endpoint: str) -> str | None:
     """Older servers hang up on this request, or give a shorter reply."""
     request = struct.pack(f"<BQ{_CAPABILITY_BYTES}x", _HELLO, _CAPABILITY_BYTES)
-    with socket.create_connection(address_of(endpoint), _BUSY_SECONDS) as connection:
-        connection.sendall(request)
+    with _connect(endpoint, _BUSY_SECONDS) as connection:
         try:
+            connection.sendall(request)
             with connection.makefile("rb") as stream:
                 size = int.from_bytes(stream.read(8), "little")
                 reply = stream.read(size) if size <= 256 else b""
-        except ConnectionResetError:
+        except (ConnectionResetError, BrokenPipeError):
             return None
     return ".".join(map(str, reply[:3])) if len(reply) >= 3 else None

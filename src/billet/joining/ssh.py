@@ -2,11 +2,15 @@
 
 Each line on its stdin is a heartbeat, which it answers with a JSON line on its stdout. It ends
 when they stop, so it never depends on being told to.
+
+ssh can only drop the user's forwardings together with those on its command line. So it starts with
+none, and is asked for the tunnel through its control socket once the node has named its own.
 """
 
 import json
 import queue
 import random
+import re
 import shlex
 import socket
 import subprocess
@@ -15,15 +19,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from billet.engine.child import last_lines
+from billet.engine.sockets import endpoint_of, private_folder
 from billet.joining.offer import Offer, read_offer
-from billet.joining.rpc import SILENCE_SECONDS
+from billet.joining.rpc import SILENCE_SECONDS, check_server
 from billet.joining.targets import OverSsh
-from billet.refusals import NodeFailed, NodeLost, NodeUnreachable, Refusal
+from billet.refusals import NodeFailed, NodeLost, NodeMismatch, NodeUnreachable, Refusal
 from billet.terminal import say
 
 _BEAT_SECONDS = 1
@@ -33,9 +38,11 @@ _PORTS, _PORT_TRIES = range(20_000, 32_000), 3  # below those that kernels hand 
 _LINE_BYTES = 16_384
 _OPTIONS = (
     *("ConnectTimeout=10", "ServerAliveInterval=4", "ServerAliveCountMax=3"),
-    *("ExitOnForwardFailure=yes", "RemoteCommand=none"),
-    "ControlPath=none",  # a shared connection would keep the tunnel after billet has gone
+    *("RemoteCommand=none", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no"),
+    # A connection of its own: a shared one has the user's forwardings, and would keep the tunnel.
+    *("ControlMaster=yes", "ControlPersist=no", "StreamLocalBindMask=0177"),
 )
+_SOCKET = re.compile(r"/[\w/.-]{1,102}", re.ASCII)  # nothing that ssh would split or expand
 # A login's PATH has no virtual environment: try pipx's folder too, then this billet's own.
 _FIND_BILLET = 'PATH="$PATH:$HOME/.local/bin:$0"; exec billet "$@"'
 
@@ -44,9 +51,11 @@ class Session:
     endpoint: str
     offer: Offer
 
-    def __init__(self, target: OverSsh) -> None:
+    def __init__(self, target: OverSsh, folder: Path) -> None:
+        """`folder` is private, and takes ssh's sockets."""
         self._name, self._direct = target.name, target.direct
-        self._port, self._tunnel_port = random.choice(_PORTS), _free_port()
+        self._port = random.choice(_PORTS)
+        self._control, self._tunnel = folder / "ssh", folder / "tunnel"
         self._events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._log: deque[str] = deque(maxlen=20)
         self._error: dict[str, Any] = {}
@@ -70,31 +79,57 @@ class Session:
     def _command(self, target: OverSsh) -> list[str]:
         here = str(Path(sys.executable).parent)
         billet = target.command or shlex.join(["sh", "-c", _FIND_BILLET, here])
-        flags = [*target.flags, "--json", "--port", str(self._port), "--attached"]
-        flags.append("direct" if target.direct else "tunnel")
-        tunnel = ["-L", f"127.0.0.1:{self._tunnel_port}:127.0.0.1:{self._port}"]
+        link = ["direct", "--port", str(self._port)] if target.direct else ["socket"]
+        flags = [*target.flags, "--json", "--attached", *link]
         return [
             *("ssh", "-T", *(word for option in _OPTIONS for word in ("-o", option))),
-            *([] if target.direct else tunnel),
-            *("--", target.name, f"{billet} node {shlex.join(flags)}"),
+            *("-S", str(self._control), "--", target.name, f"{billet} node {shlex.join(flags)}"),
         ]
 
-    def wait_ready(self) -> None:
+    def connect(self) -> None:
+        """Returns once the node's server answers at `endpoint`."""
+        ready = self._wait_ready()
+        if self._direct:
+            self.endpoint = f"{self._address(ready)}:{self._port}"
+            check_server(self._name, self.endpoint)
+            return
+        self._forward(str(ready.get("socket")))
+        self.endpoint = endpoint_of(self._tunnel)
+        try:
+            check_server(self._name, self.endpoint)
+        except NodeMismatch as silence:  # its offer was of this build
+            raise NodeUnreachable(
+                f"ssh's tunnel does not reach the socket of the node on {self._name}.",
+                "Its sshd must allow forwarding (AllowStreamLocalForwarding, AllowTcpForwarding), "
+                "and billet must run there as the user who logs in, with the same /tmp.",
+                node=self._name,
+            ) from silence
+
+    def _wait_ready(self) -> dict[str, Any]:
         while not (reason := self.failure()):
             with suppress(queue.Empty):
                 ready = self._events.get(timeout=0.05)
                 self.offer = read_offer(self._name, ready.get("offer"))
-                self.endpoint = f"127.0.0.1:{self._tunnel_port}"
-                if self._direct:
-                    self.endpoint = f"{self._address(ready)}:{self._port}"
-                return
+                return ready
         raise self._refusal(reason)
+
+    def _forward(self, there: str) -> None:
+        if not _SOCKET.fullmatch(there):
+            message = f"The node {self._name} named no socket."
+            remedy = "Install the same version of billet on both machines."
+            raise NodeFailed(message, remedy, node=self._name, cause=None)
+        # With the user's configuration, this would ask for the user's forwardings too.
+        command = ["ssh", "-F", "/dev/null", "-S", str(self._control), "-O", "forward"]
+        command += ["-L", f"{self._tunnel}:{there}", "--", self._name]
+        asked = subprocess.run(command, input="", capture_output=True, errors="replace")
+        if asked.returncode:
+            raise self._refusal(f"ssh made no tunnel: {last_lines(asked.stderr).rstrip('.')}")
 
     def use_cache(self, nbytes: int) -> None:
         """Have the node keep the `nbytes` that it will be sent, if its disk has the room."""
         self._send(f"cache {nbytes}")
         try:
-            self.wait_ready()
+            self._wait_ready()
         except (NodeFailed, NodeUnreachable) as failure:
             raise NodeLost(failure.message, failure.remedy, node=self._name) from failure
 
@@ -178,24 +213,15 @@ class Session:
 
 @contextmanager
 def started(target: OverSsh) -> Iterator[Session]:
-    """The tunnel must be asked for before the node runs, so its port there is a guess."""
+    """The port of a direct node is a guess, which may be taken."""
     say(f"Starting a node on {target.name}")
     for tries_left in reversed(range(_PORT_TRIES)):
-        session = Session(target)
-        try:
+        with private_folder() as folder, closing(Session(target, folder)) as session:
             try:
-                session.wait_ready()
+                session.connect()
             except NodeFailed as failure:
                 if tries_left and failure.figures["cause"] == "PortInUse":
                     continue
                 raise
             yield session
             return
-        finally:
-            session.close()
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port: int = listener.getsockname()[1]
-        return port

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from billet.engine.counters import Counters, read_counters
+from billet.engine.sockets import reached
 from billet.joining.members import Member
 from billet.joining.rpc import SILENCE_SECONDS, knock
 from billet.planner.placement import Placement
@@ -59,7 +60,7 @@ class Watch:
         """`members` are those that hold ids, in the plan's order."""
         self._members, self._counters = members, counters
         endpoints = {member.name: member.endpoint for member in members}
-        endpoints |= {used.card.rpc: used.card.rpc for used in placement.cards if used.card.rpc}
+        endpoints |= {rpc: reached(rpc) for used in placement.cards if (rpc := used.card.rpc)}
         self._sentries = {name: _Sentry(endpoint) for name, endpoint in endpoints.items()}
         routed = placement.setting.weights.routed
         self._expert_bytes = max((layer.expert_bytes for layer in routed), default=0)
