@@ -63,9 +63,9 @@ def remedy_of(*arguments):
         ((*RTX, "--card-budget", "10MB"), "CardBudgetFloor", ("--card-budget",)),
         ((*RTX, "-dev", "none", "--arena", "1MB"), "NvTierArenaUnder", ("--arena", "none")),
         (
-            (*RTX, "-cmoe", "--host-room", "4GB", "--arena", "5GB"),
+            (*RTX, "-cmoe", "--host-room", "5GB", "--arena", "6GB"),
             "NvTierArena",
-            ("--arena", "4GB"),
+            ("--arena", "5GB"),
         ),
         ((*RTX, "-cmoe", "--host-room", "4GB", "--no-paging"), "HostOver", ("--no-paging",)),
         ((*RTX, "-c", 50_000_000, "-t", 3), "CardFreeFloor", ("-c", "3")),

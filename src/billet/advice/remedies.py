@@ -52,7 +52,7 @@ def working_changes(options: Mapping[str, Any], refusal: Refusal, attempt: Attem
         return {}
     given = [name for name in OPTION_NAMES if options.get(name) not in (None, False)]
     for changes in _new_values(options, refusal, attempt):
-        if changes.keys() <= set(given) and plans(changes):
+        if not changes.keys().isdisjoint(given) and plans(changes):
             return changes
     bare = (dict.fromkeys(given) | resort for resort in _LAST_RESORTS)
     changes = next(filter(plans, bare), {})
@@ -69,6 +69,8 @@ def _new_values(
     figures = refusal.figures
     if isinstance(refusal, CardBudgetFloor):
         yield {"card_budget": size_argument(figures["floor_bytes"])}
+    if "cache_type" in figures:
+        yield dict.fromkeys(("cache_type_k", "cache_type_v"), figures["cache_type"])
     for figure, name, write in (
         ("max_budget_bytes", "card_budget", _size_under),
         ("least_bytes", "arena", size_argument),

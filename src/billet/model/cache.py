@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from billet.model.architectures import ROLLS_BACK
 from billet.model.context import CTX_STEP, Context
 from billet.model.formats import TENSOR_TYPES
 from billet.model.layouts import unsupported_layout
@@ -10,7 +11,6 @@ from billet.model.model import Model
 from billet.model.state import BlockState, Rows, block_states, family
 from billet.units import ceil_div, round_up
 
-DRAFT_TOKENS = 3  # the server's default draft length
 DRAFT_CACHE_TYPE = "f16"  # the draft context does not follow -ctk and -ctv
 FLOAT_TYPES = ("f32", "f16", "bf16")
 
@@ -28,10 +28,6 @@ _VERIFIED = frozenset(
         "qwen3moe",
         "qwen4exp",
     }
-)
-# These undo a rejected draft from copies of the recurrent state, one for each drafted token.
-_ROLLS_BACK = frozenset(
-    {"bailingmoe3", "deepseek4", "glm5-next", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp"}
 )
 
 
@@ -113,7 +109,11 @@ def cells(rows: Rows, context: Context) -> int:
 
 
 def rollback_copies(model: Model, context: Context) -> int:
-    return DRAFT_TOKENS if context.mtp and family(model) in _ROLLS_BACK else 0
+    return context.rollback_tokens if family(model) in ROLLS_BACK else 0
+
+
+def block_values(cache_type: str) -> int:
+    return _BLOCKS[cache_type][0]
 
 
 def typed_bytes(values: int, cache_type: str) -> int:

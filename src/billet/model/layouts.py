@@ -1,8 +1,13 @@
 """Files that can be planned but that the pinned engine cannot load."""
 
+from billet.model.architectures import ARCHITECTURES
 from billet.model.model import Model
 from billet.model.roles import Role
 from billet.refusals import UnsupportedLayout
+
+# Ollama's own spellings, with a repository that has the model for mainline llama.cpp.
+_OLLAMAS = {"gptoss": "ggml-org/gpt-oss-20b-GGUF or ggml-org/gpt-oss-120b-GGUF"}
+_FROM_THE_HUB = "Get a GGUF of the model that was made for mainline llama.cpp, with --hf REPO:QUANT"
 
 
 def unsupported_layout(model: Model) -> UnsupportedLayout | None:
@@ -12,6 +17,26 @@ def unsupported_layout(model: Model) -> UnsupportedLayout | None:
             "This file spells its architecture glm5next, and the engine knows only glm5-next.",
             "Get a newer revision of the file (of its first shard, if it is split).",
             layout="glm5next",
+        )
+    if repositories := _OLLAMAS.get(model.architecture):
+        return UnsupportedLayout(
+            f"This file is Ollama's own: the engine has no architecture {model.architecture}.",
+            f"Get the model from the Hub instead, with --hf {repositories}.",
+            layout="ollama",
+        )
+    if model.architecture not in ARCHITECTURES:
+        return UnsupportedLayout(
+            f"The engine has no architecture {model.architecture!r}. The file is for a newer "
+            "llama.cpp, for a fork, or for another program such as Ollama.",
+            f"{_FROM_THE_HUB}. If it is one, it needs a billet with a newer engine.",
+            layout="unknown-architecture",
+        )
+    if any(tensor.role is Role.ENCODER for tensor in model.tensors):
+        return UnsupportedLayout(
+            "This file has an image or audio encoder beside the model, as Ollama's own files do, "
+            "and the engine loads no file with tensors that it does not use.",
+            f"{_FROM_THE_HUB}. Its encoder comes as a separate mmproj file.",
+            layout="ollama",
         )
     if any(t.role is Role.ROW_TABLE and t.layer is not None for t in model.tensors):
         return UnsupportedLayout(

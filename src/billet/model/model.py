@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from billet.model.architectures import PRUNED_BY_LAYER
 from billet.model.header import Header, Skipped, check_limit
 from billet.model.roles import Role, classify
 from billet.refusals import BadHeader
+from billet.units import ceil_div
 
 MAX_LAYERS = 4096
 MAX_EXPERTS = 4096
@@ -43,7 +45,8 @@ class ExpertLayer:
     index: int
     stacks: tuple[Tensor, ...]
     nbytes: int
-    expert_bytes: int
+    expert_bytes: int  # for each of the model's ids, also where the layer has fewer experts
+    experts: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,11 +176,19 @@ class Model:
         return tuple(self._expert_layer(index, stacks[index]) for index in sorted(stacks))
 
     def _expert_layer(self, index: int, stacks: list[Tensor]) -> ExpertLayer:
+        experts = self.experts
+        if self.architecture in PRUNED_BY_LAYER:
+            experts = min((experts, *stacks[0].dims[2:3]))
         for stack in stacks:
-            if not self.experts or not stack.nbytes or stack.dims[2:] not in ((), (self.experts,)):
-                raise self.bad(f"{stack.name} does not hold {self.experts} experts")
+            if not experts or not stack.nbytes or stack.dims[2:] not in ((), (experts,)):
+                raise self.bad(f"{stack.name} does not hold {experts} experts")
         nbytes = sum(stack.nbytes for stack in stacks)
-        return ExpertLayer(index, tuple(stacks), nbytes, max(1, nbytes // self.experts))
+        return ExpertLayer(index, tuple(stacks), nbytes, ceil_div(nbytes, self.experts), experts)
+
+    @cached_property
+    def is_uneven(self) -> bool:
+        """Whether some layers have fewer experts than others. Each layer is then placed whole."""
+        return any(layer.experts < self.experts for layer in self.expert_layers)
 
     def check_language_model(self) -> None:
         """Refuse a projector, an adapter or a damaged header given as the model."""

@@ -20,6 +20,7 @@ class Role(StrEnum):
     ROW_TABLE = "row_table"
     ROUTED = "routed"  # a stack: one projection of all of a layer's experts
     ROUTED_EXTRA = "routed_extra"  # a stack's biases or scales, small enough to stay in memory
+    ENCODER = "encoder"  # of images or audio; the engine takes those from a projector alone
     UNUSED = "unused"
 
 
@@ -43,6 +44,7 @@ _LAYER_RULES = (
 _MODEL_RULES = (
     (r"per_layer_token_embd\.weight$", Role.ROW_TABLE),
     (r"(token_embd|position_embd|token_types)\.", Role.TOKEN_EMBEDDING),
+    (r"(v|a|mm)\.", Role.ENCODER),
     (r"", Role.HEAD),
 )
 

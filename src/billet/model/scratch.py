@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from billet.model.cache import (
     DRAFT_CACHE_TYPE,
-    DRAFT_TOKENS,
     FLOAT_TYPES,
     cells,
     is_verified,
@@ -113,11 +112,12 @@ def engine_work_bytes(model: Model, context: Context, threads: int) -> int:
     tracked += 2 * batch.all_cells if shapes.indexer else 0
     logits = context.slots * shapes.vocab * F32_BYTES
     nbytes = work + tracked * _CELL_BYTES + logits * (1 + _CANDIDATE_VALUES)
+    drafted = context.longest_draft * logits
     if not context.mtp:
-        return nbytes
+        return nbytes + drafted
     # The draft context has all of this again, and a batch's hidden rows pass between the two.
     hidden = max(MIN_BATCH, context.ubatch) * shapes.last_hidden * F32_BYTES
-    return 2 * nbytes + DRAFT_TOKENS * logits + 3 * hidden
+    return 2 * nbytes + drafted + 3 * hidden
 
 
 def _input_bytes(shapes: Graph, batch: _Batch) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from billet.model.context import CTX_STEP, Context
 from billet.model.model import Model
 from billet.planner.cards import MARGIN
 from billet.planner.place import Candidate
+from billet.planner.rejections import fitting_ubatch
 from billet.planner.request import MTP, Request
 from billet.refusals import BadOption, Refusal
 from billet.units import format_size, round_up
@@ -58,8 +59,9 @@ def leanest_context(model: Model, request: Request) -> Context:
             f"--spec-type {MTP} needs an MTP layer, and this file has none.",
             "Leave --spec-type out, or give the MTP file after -md.",
         )
-    ubatch = request.ubatch_size or _UBATCH
-    return Context(slots, ctx, ubatch, request.cache_type_k, request.cache_type_v, mtp)
+    ubatch = request.ubatch_size or fitting_ubatch(model, slots, _UBATCH)
+    types = request.cache_type_k, request.cache_type_v
+    return Context(slots, ctx, ubatch, *types, mtp, request.spec_types, request.draft_tokens)
 
 
 class Chooser:
@@ -123,9 +125,10 @@ class Chooser:
     def _choose_ubatch(self) -> None:
         small = self.best
         sizes = [size for size in _LARGER_UBATCHES if size <= self.context.ctx_per_slot]
+        sizes = [fitting_ubatch(self.model, self.context.slots, size) for size in sizes]
         self._take(
             "micro-batch",
-            {str(_UBATCH): small} | {str(size): self._try(ubatch=size) for size in sizes},
+            {str(self.context.ubatch): small} | {str(n): self._try(ubatch=n) for n in sizes},
             lambda new: (
                 new.prediction.prompt_tps >= _UBATCH_GAIN * self.best.prediction.prompt_tps
                 and _costs_little(small, new, _UBATCH_KEEPS)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from billet.model.cache import rollback_copies
 from billet.planner.arena import Demand, Pool, demand_of, pools_bytes
 from billet.planner.cards import CardPlan
 from billet.planner.setting import Setting
-from billet.planner.weights import PAGE
+from billet.planner.weights import PAGE, weights_of
 from billet.units import GIB, MIB, ceil_div, round_up
 
 _MOST_PROMPT_CACHE = 8 * GIB  # llama-server's own default
@@ -48,12 +49,22 @@ class HostSide:
         """All that does not depend on the room."""
         setting = self.setting
         on_host = not self.cards
-        checkpoints = setting.context.slots * setting.request.ctx_checkpoints
+        context, adapters, draft = setting.context, setting.adapters, setting.request.model_draft
+        # A draft that is too long to roll back is undone from one more checkpoint.
+        undone = context.longest_draft > rollback_copies(setting.model, context)
+        checkpoints = context.slots * (setting.request.ctx_checkpoints + undone)
         all_on_cards = all(count == setting.model.experts for count in self.card_ids)
         scratch = setting.scratch if all_on_cards else setting.scratch_with_host_experts
+        if on_host:
+            weights, draft_bytes = (
+                sum(setting.block_bytes) + setting.head_bytes,
+                setting.draft_bytes,
+            )
+        else:
+            weights = 0 if all_on_cards else adapters.expert_bytes
+            draft_bytes = weights_of(draft).embedding_bytes if draft else 0
         return {
-            "weights": setting.weights.embedding_bytes
-            + on_host * (sum(setting.block_bytes) + setting.head_bytes),
+            "weights": weights + setting.weights.embedding_bytes + adapters.embedding_bytes,
             "mtp_experts": setting.mtp_expert_bytes - sum(card.mtp_bytes for card in self.cards),
             "row_tables": min(self._table_bytes, self._row_reserve_bytes),
             "cache": on_host * setting.cache.nbytes,
@@ -61,7 +72,7 @@ class HostSide:
             "checkpoints": checkpoints * setting.cache.checkpoint_bytes,
             "prompt_cache": setting.request.cache_ram or 0,
             "projector": on_host * setting.projector_bytes,
-            "draft": on_host * setting.draft_bytes,
+            "draft": draft_bytes,
             "runtime": setting.runtime_bytes,
             "card_share": sum(card.need_bytes for card in self.cards if card.card.unified),
         }
@@ -77,6 +88,7 @@ class HostSide:
         setting = self.setting
         by_id = setting.by_id and self.demand.total_bytes
         wants_arena = setting.request.arena and self.demand.total_bytes
+        wants_arena = wants_arena and not setting.model.is_uneven
         if by_id or wants_arena or setting.local_ids < setting.model.experts:
             return None
         return sum(self.terms.values()) + self._load_bytes + self.demand.total_bytes
@@ -148,7 +160,8 @@ class HostSide:
     def _or_plain(self, nbytes: int) -> int:
         if self.plain_bytes is None:
             return nbytes
-        return min(nbytes, self.plain_bytes) if self.demand.total_bytes else self.plain_bytes
+        has_choice = self.demand.total_bytes and not self.setting.model.is_uneven
+        return min(nbytes, self.plain_bytes) if has_choice else self.plain_bytes
 
     @property
     def _table_bytes(self) -> int:

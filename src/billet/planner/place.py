@@ -7,6 +7,7 @@ from billet.planner import pool
 from billet.planner.cards import plan_cards
 from billet.planner.host import HostSide
 from billet.planner.placement import Placement, Remotes
+from billet.planner.rejections import check_context
 from billet.planner.setting import Setting
 from billet.planner.shortfall import host_refusal, pool_refusal, with_largest_budget
 from billet.planner.terms import terms_of
@@ -32,6 +33,7 @@ class Candidate:
 
 def place(setting: Setting, remotes: Remotes) -> Candidate:
     """Fill the cards, then the host. On a pool, experts that do not all fit share one arena."""
+    check_context(setting.model, setting.context)
     side = HostSide(setting, plan_cards(setting))
     spills = side.demand.total_bytes or host_refusal(side)
     emptied = pool.one_arena(side) if spills else None

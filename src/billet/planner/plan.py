@@ -11,6 +11,7 @@ from billet.planner.cluster import link_of, nodes_of, split_ids
 from billet.planner.defaults import Chooser, Comparison, leanest_context
 from billet.planner.place import Candidate, least_room_bytes, place
 from billet.planner.placement import Placement, Remotes
+from billet.planner.rejections import check_request
 from billet.planner.remarks import notes_on, warnings_on
 from billet.planner.request import Correction, Request
 from billet.planner.setting import Setting
@@ -59,10 +60,17 @@ def make_plan(
 ) -> Plan:
     """Give every expert of `model` a place on `machine`, or raise a `Refusal`."""
     model.check_language_model()
+    check_request(model, request)
     nodes = nodes_of(machine, request)
     if len(nodes) > 1 and not model.expert_layers:
         raise NoRoutedExperts(
             f"{model.name} has no routed experts, and other nodes hold nothing else.",
+            "Plan it on one node.",
+        )
+    if len(nodes) > 1 and model.is_uneven:
+        raise NoRoutedExperts(
+            f"The layers of {model.name} differ in their number of experts, so billet cannot "
+            "share its experts between nodes.",
             "Plan it on one node.",
         )
     planner = _Planner(model, machine, request, correction or Correction(), nodes[0])
@@ -81,6 +89,7 @@ def make_plan(
 
 def roomless_placement(model: Model, machine: Machine, request: Request) -> Placement:
     """The leanest placement on node 0 if memory were no object, for the engine to size."""
+    check_request(model, request)
     node = nodes_of(machine, request)[0]
     cards = tuple(replace(card, memory_bytes=_PLENTY, free_bytes=None) for card in node.cards)
     request = replace(request, host_room=4 * _PLENTY, card_budget=None, arena=None)

@@ -50,7 +50,7 @@ def fillings_to_compare(largest: HostSide) -> list[HostSide]:
 def one_arena(side: HostSide) -> HostSide | None:
     """`side` with no expert on its card, if that card could compute them all from the arena."""
     setting = side.setting
-    if setting.pinned or setting.request.card_budget or not can_compute_in_place(setting.cards):
+    if not setting.by_id or setting.request.card_budget or not can_compute_in_place(setting.cards):
         return None
     return lowered(side, 0) if _pool_expert_bytes(side) else side
 

@@ -1,10 +1,13 @@
 """What a plan tells its reader beside the figures."""
 
+from billet.model.context import PLAIN_DRAFT
 from billet.model.layouts import unsupported_layout
 from billet.nodes import NodePlan
 from billet.planner.placement import Placement
 from billet.planner.ways import MOST_CARDS_BY_ID
 from billet.units import format_size
+
+_MOST_VOCABULARY_GAP = 128  # that the engine allows between a model and a plain drafter
 
 
 def notes_on(placement: Placement, split: NodePlan | None) -> list[str]:
@@ -14,6 +17,16 @@ def notes_on(placement: Placement, split: NodePlan | None) -> list[str]:
     if len(setting.cards) > MOST_CARDS_BY_ID:
         notes.append(
             f"With more than {MOST_CARDS_BY_ID} cards, each takes whole layers of experts."
+        )
+    if setting.model.is_uneven:
+        notes.append("The layers differ in their number of experts, so each is placed whole.")
+    if adapters := setting.request.adapters:
+        size = format_size(sum(tensor.nbytes for each in adapters for tensor in each.tensors))
+        notes.append(f"The weights include {size} of adapters.")
+    if setting.correction.unrotated:
+        notes.append(
+            "The engine's graph has no room to rotate this model's quantized cache, so it is "
+            "stored unrotated, which is a little less exact."
         )
     for card in placement.cards:
         if card.lowered and not placement.in_place:
@@ -34,8 +47,16 @@ def notes_on(placement: Placement, split: NodePlan | None) -> list[str]:
 
 def warnings_on(placement: Placement) -> list[str]:
     setting, warnings = placement.setting, []
-    if refusal := unsupported_layout(setting.model):
-        warnings.append(f"`billet serve` will refuse this file. {refusal}")
+    for which, model in (("this file", setting.model), ("-md", setting.request.model_draft)):
+        if refusal := model and unsupported_layout(model):
+            warnings.append(f"`billet serve` will refuse {which}. {refusal}")
+    drafter, tokens = setting.request.model_draft, setting.model.vocab_size
+    plain = PLAIN_DRAFT in setting.context.spec_types
+    if drafter and plain and abs(drafter.vocab_size - tokens) > _MOST_VOCABULARY_GAP:
+        warnings.append(
+            f"The server will not draft: -md has a vocabulary of {drafter.vocab_size:,} tokens, "
+            f"and the model one of {tokens:,}. Give a drafter of the model's own family."
+        )
     if placement.host.need_bytes > setting.node.host.available_bytes:
         warnings.append(
             f"The plan needs {format_size(placement.host.need_bytes)} of the room that was given, "

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from billet.model.context import Context
+from billet.model.architectures import DRAFTERS
+from billet.model.context import MTP as MTP
+from billet.model.context import PLAIN_DRAFT, Context
 from billet.model.model import Model
-
-MTP = "draft-mtp"
-_DRAFTERS = {"dflash": "draft-dflash", "eagle3": "draft-eagle3", "gemma4-assistant": MTP}
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Request:
     spec_type: str | None = None
     mmproj: Model | None = None
     model_draft: Model | None = None
-    draft_tokens: int = 3  # --spec-draft-n-max
+    draft_tokens: int = Context.draft_tokens  # --spec-draft-n-max
     adapters: tuple[Model, ...] = ()  # --lora and --lora-scaled
     no_repack: bool = False
     n_cpu_moe: int | None = None  # pins the experts of this many first layers off the cards
@@ -46,7 +45,11 @@ class Request:
         """--spec-type, or the kind that -md is. The engine would load a plain drafter in vain."""
         if self.spec_type or not (drafter := self.model_draft):
             return self.spec_type
-        return MTP if drafter.has_mtp else _DRAFTERS.get(drafter.architecture, "draft-simple")
+        return MTP if drafter.has_mtp else DRAFTERS.get(drafter.architecture, PLAIN_DRAFT)
+
+    @property
+    def spec_types(self) -> tuple[str, ...]:
+        return tuple(kind for kind in (self.drafting or "none").split(",") if kind != "none")
 
     @property
     def leaves_all_cards_out(self) -> bool:
@@ -64,6 +67,7 @@ class Request:
             "lower --depth": self.ctx_size is None and self.depth,
             "lower -np": (self.parallel or 1) > 1,
             "lower -ub": (self.ubatch_size or 0) > Context.ubatch,
+            "lower --spec-draft-n-max": self.draft_tokens > Context.draft_tokens,
         }
         return [way for way, applies in given.items() if applies]
 
@@ -76,3 +80,4 @@ class Correction:
     card_scratch: Fraction = Fraction(1)
     host_scratch: Fraction = Fraction(1)
     checked: bool = False
+    unrotated: bool = False  # the engine's graph has no room to rotate a quantized cache

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from billet.machine.spec import Api, Card, Node
+from billet.model.adapters import Adapters, adapters_of
 from billet.model.cache import Cache, cache_size
 from billet.model.context import Context
+from billet.model.drafter import drafter_bytes, drafter_work_bytes
 from billet.model.model import Model
 from billet.model.projector import projector_scratch_bytes
 from billet.model.scratch import Scratch, engine_work_bytes, scratch_size
@@ -62,7 +64,16 @@ class Setting:
     @cached_property
     def by_id(self) -> bool:
         """Whether a card may hold a part of a layer's experts."""
-        return bool(self.cards) and not self.pinned and can_hold(self.cards)
+        whole_layers = self.pinned or self.model.is_uneven
+        return bool(self.cards) and not whole_layers and can_hold(self.cards)
+
+    @property
+    def may_page(self) -> bool:
+        return not (self.request.no_paging or self.model.is_uneven)
+
+    @cached_property
+    def adapters(self) -> Adapters:
+        return adapters_of(self.request.adapters, self.model)
 
     @cached_property
     def most_card_ids(self) -> int:
@@ -99,23 +110,30 @@ class Setting:
     def _scratch(self, *, host_experts: bool) -> Scratch:
         on_card = bool(self.cards)
         scratch = scratch_size(self.model, self.context, on_card=on_card, host_experts=host_experts)
+        adapted = self.context.ubatch * self.adapters.row_bytes
+        card_bytes = math.ceil(scratch.card_bytes * self.correction.card_scratch)
+        host_bytes = math.ceil(scratch.host_bytes * self.correction.host_scratch)
         return replace(
             scratch,
-            card_bytes=math.ceil(scratch.card_bytes * self.correction.card_scratch),
-            host_bytes=math.ceil(scratch.host_bytes * self.correction.host_scratch),
+            card_bytes=card_bytes + adapted * on_card,
+            host_bytes=host_bytes + adapted * (host_experts or not on_card),
         )
 
     @cached_property
     def block_bytes(self) -> tuple[int, ...]:
         """The engine loads the MTP blocks only when they draft."""
         loaded = self.model.blocks if self.context.mtp else self.model.layers
-        return self.weights.block_bytes[:loaded] + (0,) * (self.model.blocks - loaded)
+        sizes = self.weights.block_bytes[:loaded] + (0,) * (self.model.blocks - loaded)
+        if not (adapted := self.adapters.held_bytes):
+            return sizes
+        return tuple(nbytes + adapted[block] for block, nbytes in enumerate(sizes))
 
     @property
     def head_bytes(self) -> int:
         """A tied head is a second copy of the embedding once it is moved or repacked."""
         copied = self.cards or not self.request.no_repack
-        return self.weights.head_bytes + (self.weights.tied_bytes if copied else 0)
+        tied = self.weights.tied_bytes if copied else 0
+        return self.weights.head_bytes + tied + self.adapters.held_bytes[None]
 
     @property
     def mtp_expert_bytes(self) -> int:
@@ -129,15 +147,14 @@ class Setting:
     @cached_property
     def draft_bytes(self) -> int:
         draft = self.request.model_draft
-        if not draft:
-            return 0
-        context = Context(self.context.slots, self.context.ctx_per_slot, self.context.ubatch)
-        scratch = scratch_size(draft, context, on_card=False).host_bytes
-        return draft.file_bytes + cache_size(draft, context).nbytes + scratch
+        return drafter_bytes(draft, self.model, self.context) if draft else 0
 
     @cached_property
     def runtime_bytes(self) -> int:
         work = engine_work_bytes(self.model, self.context, self.threads)
+        if draft := self.request.model_draft:
+            work += drafter_work_bytes(draft, self.model, self.context, self.threads)
+            work += draft.vocab_size * _VOCABULARY_ENTRY_BYTES
         return process_bytes(self.cards) + self.model.vocab_size * _VOCABULARY_ENTRY_BYTES + work
 
     @cached_property

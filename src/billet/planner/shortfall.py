@@ -16,7 +16,9 @@ from billet.units import MB, format_size, size_argument
 def host_refusal(side: HostSide) -> Refusal | None:
     """Why the host cannot take what the cards leave, if it cannot."""
     request, room, demand = side.setting.request, side.setting.room_bytes, side.demand
-    may_page = demand.total_bytes > 0 and not request.no_paging
+    may_page = demand.total_bytes > 0 and side.setting.may_page
+    if side.setting.model.is_uneven:
+        return _over(side) if room < side.least_room_bytes else None
     if room < side.floor_bytes and (may_page or side.terms["card_share"]):
         return _under_floor(side)
     if may_page and request.arena is not None:
@@ -80,6 +82,8 @@ def _over(side: HostSide) -> HostOver:
     need = side.least_room_bytes
     can_page = side.demand.total_bytes > 0
     why = "--no-paging keeps every expert in memory" if can_page else "no expert is left to page"
+    if can_page and side.setting.model.is_uneven:
+        can_page, why = False, "a model whose layers differ in their number of experts cannot page"
     return HostOver(
         f"{_the_room(side)}, and the plan needs {format_size(need)}: {why}.",
         _more_room(side, need, *["leave out --no-paging"] * can_page),

@@ -18,7 +18,7 @@ from billet.planner.weights import weights_of
 from billet.predict.terms import PROMPT_TOKENS, Dense, Device, Draft, Remote, Routed, Terms, Work
 from billet.units import ceil_div
 
-_NOT_READ = (Role.TOKEN_EMBEDDING, Role.ROW_TABLE, Role.HASH_TABLE, Role.UNUSED)
+_NOT_READ = (Role.TOKEN_EMBEDDING, Role.ROW_TABLE, Role.HASH_TABLE, Role.ENCODER, Role.UNUSED)
 
 
 def terms_of(placement: Placement) -> Terms:
@@ -29,7 +29,13 @@ def terms_of(placement: Placement) -> Terms:
     def dense(blocks: range) -> Dense:
         layers = range(blocks.start, min(blocks.stop, model.layers))
         has_head = blocks.stop > model.blocks
-        return _dense(model, layers, has_head, depth, context.type_k, context.type_v)
+        own = _dense(model, layers, has_head, depth, context.type_k, context.type_v)
+        if not setting.request.adapters:
+            return own
+        adapters, adapted = setting.adapters, (*layers, *[None] * has_head)
+        nbytes = own.nbytes + sum(adapters.read_bytes[block] for block in adapted)
+        values = own.values + sum(adapters.read_values[block] for block in adapted)
+        return replace(own, nbytes=nbytes, values=values)
 
     def card_work(plan: CardPlan) -> Work:
         card, routed = plan.card, _routed(model, plan.routed.start, plan.ids)
@@ -105,11 +111,11 @@ def _draft(placement: Placement, depth: int) -> Draft | None:
     is_mtp = drafter.has_mtp and (setting.context.mtp or "mtp" in (setting.request.drafting or ""))
     blocks = range(drafter.layers, drafter.layers + 1) if is_mtp else range(drafter.layers)
     dense = _dense(drafter, blocks, True, depth, "f16", "f16")
-    stacks = drafter.expert_layers
+    stacks, tokens = drafter.expert_layers, setting.context.draft_tokens
     nbytes = drafter.experts_used * sum(s.expert_bytes for s in stacks if s.index in blocks)
     if first and placement.host.terms["mtp_experts"]:
-        return Draft(dense, nbytes, is_mtp)
-    return Draft(replace(dense, nbytes=dense.nbytes + nbytes), 0, is_mtp)
+        return Draft(dense, nbytes, is_mtp, tokens)
+    return Draft(replace(dense, nbytes=dense.nbytes + nbytes), 0, is_mtp, tokens)
 
 
 def _routed(model: Model, start: int, card_ids: tuple[int, ...]) -> tuple[Routed, ...]:
@@ -128,8 +134,8 @@ def _expert_sizes(model: Model) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """For each routed layer, the bytes and the values of one expert."""
     routed = weights_of(model).routed
     return (
-        tuple(layer.expert_bytes for layer in routed),
-        tuple(sum(stack.values for stack in layer.stacks) // model.experts for layer in routed),
+        tuple(max(1, layer.nbytes // layer.experts) for layer in routed),
+        tuple(sum(stack.values for stack in layer.stacks) // layer.experts for layer in routed),
     )
 
 

@@ -44,7 +44,6 @@ STAGED_EXPERTS, STAGING_SIDES = 4, 2  # that the backend sends at a time, and th
 # backend waits twice, three times in place, and pays the whole if the host has rows to compute.
 SPLIT_ON_CARD, SPLIT_IN_PLACE = 0.5, 0.75
 IN_PLACE_TENSORS = 3  # in place, each expert has its own kernels
-DRAFT_TOKENS = 3
 MTP_ACCEPTANCE, DRAFT_MODEL_ACCEPTANCE = 0.7, 0.6  # of a token, when those before it were accepted
 
 

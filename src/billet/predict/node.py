@@ -48,7 +48,7 @@ class LocalNode:
         parts, draft = dict.fromkeys(PARTS, 0.0), self.terms.draft
         if draft:
             name, speed = ("card", self.cards[-1][0]) if self.cards else ("host", self.host)
-            passes = c.DRAFT_TOKENS + 1
+            passes = draft.tokens + 1
             parts[name] += passes * speed.dense_s(draft.dense, 1, sequences, prompt=False)
             if draft.host_bytes:
                 host_s = sequences * draft.host_bytes / self.host.read

@@ -68,11 +68,12 @@ class _Steps:
 
     def decode(self, sequences: int) -> Parts:
         """For each of `sequences` to gain one token."""
-        if self.acceptance is None:
+        draft = self.local.terms.draft
+        if draft is None or self.acceptance is None:
             return self.batch(Batch(1, sequences))
-        verifying = self.batch(Batch(1 + c.DRAFT_TOKENS, sequences))
+        verifying = self.batch(Batch(1 + draft.tokens, sequences))
         drafting = self.local.drafting(sequences)
-        gained = sum(self.acceptance**drafted for drafted in range(1 + c.DRAFT_TOKENS))
+        gained = sum(self.acceptance**drafted for drafted in range(1 + draft.tokens))
         return {name: (verifying[name] + drafting[name]) / gained for name in PARTS}
 
     def prompt_s(self, tokens: int) -> float:

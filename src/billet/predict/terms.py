@@ -59,6 +59,7 @@ class Draft:
     dense: Dense
     host_bytes: int  # read by the host instead
     is_mtp: bool
+    tokens: int = 3  # in a draft
 
 
 @dataclass(frozen=True)
