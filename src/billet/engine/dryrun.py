@@ -1,17 +1,19 @@
 """The engine's own sizes for a command line, from headers alone."""
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from billet.engine.build import Engine
-from billet.engine.child import child, last_lines
-from billet.refusals import EngineFailed
+from billet.engine.causes import engine_failed
+from billet.engine.child import child
 from billet.units import MIB
 
 HOST = "Host"
 _ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
+_UNCAUGHT = "terminat"  # "terminate called after throwing", or "terminating due to" on macOS
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,22 @@ def dry_run(
     engine: Engine, arguments: Sequence[str], environment: Mapping[str, str] | None = None
 ) -> dict[str, DeviceSizes]:
     """Sizes by the engine's device name: the cards in order, then `HOST`."""
-    command = [str(engine.fit_params), *arguments, "-fitp", "on"]
-    with child(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
-        table, log = process.communicate()
+    # An abort would otherwise start a debugger, which takes seconds.
+    environment = {**(environment or os.environ), "GGML_NO_BACKTRACE": "1"}
+    status, table, log = _run([str(engine.fit_params), *arguments, "-fitp", "on"], environment)
     sizes = {
         device: DeviceSizes(*(int(mib) * MIB for mib in figures))
         for device, *figures in _ROW.findall(table)
     }
-    if process.returncode or HOST not in sizes:
-        raise EngineFailed(
-            f"The engine cannot load this model with these settings: {last_lines(log + table)}",
-            "Check the flags, and that the file was made for mainline llama.cpp.",
-            engine_status=process.returncode,
-        )
-    return sizes
+    if not status and HOST in sizes:
+        return sizes
+    if _UNCAUGHT in log:  # the abort may have cut the log short; asked to fit, it ends in order
+        again = _run([str(engine.fit_params), *arguments], environment)
+        status, table, log = again if again[0] else (status, table, log)
+    raise engine_failed("The engine's dry run", status, log + table)
+
+
+def _run(command: list[str], environment: Mapping[str, str]) -> tuple[int, str, str]:
+    with child(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
+        output, log = process.communicate()
+    return process.returncode, output, log

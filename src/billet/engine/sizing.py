@@ -5,16 +5,21 @@ from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
+from billet.engine.backend import backend_positions
 from billet.engine.build import Engine
+from billet.engine.causes import GRAPH_FULL
 from billet.engine.dryrun import HOST, DeviceSizes, dry_run
 from billet.engine.launch import prepare_launch
 from billet.machine.spec import Machine
+from billet.model.cache import FLOAT_TYPES
 from billet.model.model import Model
 from billet.planner.host import HostSide
 from billet.planner.placement import Placement
 from billet.planner.plan import Plan, make_plan, roomless_placement
 from billet.planner.request import Correction, Request
-from billet.refusals import Refusal
+from billet.planner.setting import Setting
+from billet.planner.ways import can_hold
+from billet.refusals import EngineFailed, Refusal
 from billet.units import MIB
 
 _ROUNDS = 3
@@ -30,20 +35,24 @@ def checked_plan(
 ) -> Plan:
     """A plan whose sizes the engine has confirmed. `folder` takes the dry run's files."""
 
-    def measure(placement: Placement) -> dict[str, DeviceSizes]:
+    def corrected(placement: Placement) -> Correction:
         launch = prepare_launch(engine, placement, folder / "dry-run", extra)
-        return dry_run(engine, launch.sizing, launch.environment)
+        try:
+            return _corrected(placement, dry_run(engine, launch.sizing, launch.environment))
+        except EngineFailed as failure:
+            if failure.figures["cause"] != GRAPH_FULL or not _rotates(placement.setting):
+                raise
+        return corrected(_unrotated(placement))
 
     correction = Correction(checked=True)
     try:
         plan = make_plan(model, machine, request, correction)
     except Refusal:  # perhaps by an estimate alone
-        roomless = roomless_placement(model, machine, request)
-        correction = _corrected(roomless, measure(roomless))
+        correction = corrected(roomless_placement(model, machine, request))
         plan = make_plan(model, machine, request, correction)
 
     for _ in range(_ROUNDS):
-        measured = _corrected(plan.placement, measure(plan.placement))
+        measured = corrected(plan.placement)
         if measured == correction:
             return plan
         correction, priced = measured, plan.context
@@ -52,13 +61,35 @@ def checked_plan(
     return make_plan(model, machine, request.pinned_to(priced), correction)
 
 
+def _rotates(setting: Setting) -> bool:
+    types = {setting.context.type_k, setting.context.type_v}
+    return not (setting.correction.unrotated or types.issubset(FLOAT_TYPES))
+
+
+def _unrotated(placement: Placement) -> Placement:
+    """The engine allows its graph a few nodes for each tensor. Rotating a quantized cache adds
+    some to every layer, which a model with few tensors a layer, such as Granite, has no room for.
+    """
+    setting = placement.setting
+    correction = replace(setting.correction, unrotated=True)
+    return replace(placement, setting=replace(setting, correction=correction))
+
+
 def _corrected(placement: Placement, sizes: dict[str, DeviceSizes]) -> Correction:
-    """The dry run has no draft, so it is compared with the plan's figures without one."""
-    setting = replace(placement.setting, context=replace(placement.setting.context, mtp=False))
+    """The dry run has no draft and no adapter, so it is held against the figures without them."""
+    setting = replace(
+        placement.setting,
+        context=replace(placement.setting.context, mtp=False, spec_types=()),
+        request=replace(placement.setting.request, adapters=()),
+    )
     old = setting.correction
     on_cards = [size.scratch_bytes for device, size in sizes.items() if device != HOST]
     cache = sum(size.cache_bytes for size in sizes.values())
     host_scratch = HostSide(setting, placement.cards).terms["scratch"]
+    # Where the backend serves no card, it shares the CPU's buffer, and the dry run counts both.
+    for_cards = placement.cards and can_hold(setting.cards) and backend_positions(placement)
+    sharers = 2 if placement.uses_backend and not for_cards else 1
+    on_host = sizes[HOST].scratch_bytes // sharers
     cache_range = cache, cache + len(sizes) * MIB
 
     def scratch_range(nbytes: int) -> tuple[int, int]:
@@ -70,8 +101,9 @@ def _corrected(placement: Placement, sizes: dict[str, DeviceSizes]) -> Correctio
         _scaled(
             old.card_scratch, setting.scratch.card_bytes, *scratch_range(max(on_cards, default=0))
         ),
-        _scaled(old.host_scratch, host_scratch, *scratch_range(sizes[HOST].scratch_bytes)),
+        _scaled(old.host_scratch, host_scratch, *scratch_range(on_host)),
         checked=True,
+        unrotated=old.unrotated,
     )
 
 
