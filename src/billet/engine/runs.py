@@ -67,13 +67,18 @@ def running_servers() -> list[Run]:
     for path in cache_dir().glob("run/*/run.json"):
         with suppress(OSError, ValueError, LookupError, TypeError, psutil.Error):  # it has ended
             folder, record = path.parent, json.loads(path.read_bytes())
-            process = psutil.Process(int(folder.name))
-            same_process = abs(process.create_time() - record["started"]) < 60  # clocks get set
-            if record["version"] == _VERSION and same_process:
+            if record["version"] == _VERSION and (process := owner_of(folder, record["started"])):
                 counters = folder / "counters" if record["plan"]["backend"] else None
                 run = Run(process.pid, record["url"], record["plan"], counters, folder / "speed")
                 runs[record["started"], run.pid] = run
     return [runs[key] for key in sorted(runs)]
+
+
+def owner_of(folder: Path, started: float) -> psutil.Process | None:
+    """The process that `folder` is named after, unless it has died or its pid has been reused."""
+    process = psutil.Process(int(folder.name))
+    same_process = abs(process.create_time() - started) < 60  # clocks get set
+    return process if same_process and process.status() != psutil.STATUS_ZOMBIE else None
 
 
 def find_server(port: int | None) -> Run:

@@ -1,4 +1,4 @@
-"""Shrink the arena when other programs take memory, and grow it back when they return it."""
+"""Shrink the arena when other programs or large requests take memory, and grow it back later."""
 
 import math
 import threading
@@ -12,11 +12,12 @@ from billet.engine.counters import Counters, read_counters, withhold
 from billet.machine.probe import available_bytes
 from billet.planner.placement import Placement
 from billet.planner.setting import DRIFT
-from billet.units import GB, format_size
+from billet.units import GB, MIB, format_size
 
 Warn = Callable[[str, str], None]  # a warning's name and its message
 
 _STEP = DRIFT // 2  # what is left free at the least, and what a shrink gives beyond the need
+_ROOM_STEP = 32 * MIB  # the same for the room, which a plan may fill almost to the byte
 _CALM_SECONDS = 5
 _SETTLE_SECONDS = 1
 _FASTEST_TAKER = 8 * GB  # a second
@@ -28,23 +29,29 @@ class Governor:
     """Decides how much of the arena to withhold, from readings of the memory that is spare."""
 
     most_bytes: int
+    step: int = _STEP
     withheld_bytes: int = 0
     calm_since: float = math.inf
     least_spare: float = math.inf  # since then
 
     def update(self, spare_bytes: int, now: float) -> None:
         """`spare_bytes` would be left, beyond the least, if the arena were as full as it may be."""
-        if spare_bytes - _STEP // 2 < min(self.withheld_bytes, _STEP) or not self.withheld_bytes:
+        if (
+            spare_bytes - self.step // 2 < min(self.withheld_bytes, self.step)
+            or not self.withheld_bytes
+        ):
             self.calm_since, self.least_spare = math.inf, math.inf
             if spare_bytes < 0:
                 self.withheld_bytes = min(
-                    self.most_bytes, self.withheld_bytes - spare_bytes + _STEP
+                    self.most_bytes, self.withheld_bytes - spare_bytes + self.step
                 )
             return
         self.calm_since = min(self.calm_since, now)
         self.least_spare = min(self.least_spare, spare_bytes)
         if now - self.calm_since >= _CALM_SECONDS:
-            self.withheld_bytes = max(0, self.withheld_bytes - int(self.least_spare) + _STEP // 2)
+            self.withheld_bytes = max(
+                0, self.withheld_bytes - int(self.least_spare) + self.step // 2
+            )
             self.calm_since, self.least_spare = math.inf, math.inf
 
 
@@ -61,33 +68,70 @@ def govern(
     warn: Warn,
     stop: threading.Event,
     read_available: Callable[[], int] = available_bytes,
+    read_used: Callable[[], int] = lambda: 0,
 ) -> None:
-    """Keep the arena whose counters are at `path` inside the machine's memory, until `stop`."""
+    """Keep the server inside the machine's memory and inside its room, until `stop`.
+
+    `path` has the arena's counters, and `read_used` gives what the server takes of its room.
+    """
+    room = placement.setting.room_bytes
+    overrun = _Overrun(room, warn)
+    while not path and not stop.wait(_MOST_PAUSE):
+        overrun.note(read_used(), can_give_way=False)
+
     pools = placement.host.pools or ()
     planned, slots = sum(pool.nbytes for pool in pools), sum(pool.slots for pool in pools)
     # The kernel counts the weights that the engine reads in place as available.
     least = sum(tensor.nbytes for tensor in mapped_tensors(placement)) + _STEP
-    governor, told_slots, changed_at, pause = Governor(planned), slots, 0.0, 0.0
-    told_stuck = False
+    machine, own = Governor(planned), Governor(planned, _ROOM_STEP)
+    told_slots, changed_at, pause, filled_before, told_stuck = slots, 0.0, 0.0, 0, False
     while path and not stop.wait(pause) and (counters := read_counters(path)):
-        available, now = read_available(), time.monotonic()
-        unfilled = planned - governor.withheld_bytes - counters.arena_bytes
-        governor.update(available - least - unfilled, now)
-        if governor.withheld_bytes != counters.withheld_bytes:
-            withhold(path, governor.withheld_bytes)
+        available, used, now = read_available(), read_used(), time.monotonic()
+        unfilled = planned - machine.withheld_bytes - counters.arena_bytes
+        machine.update(available - least - unfilled, now)
+        # A slot is counted as empty a moment before its pages go.
+        filled, filled_before = max(filled_before, counters.arena_bytes), counters.arena_bytes
+        own.update(room - used - (planned - own.withheld_bytes - filled), now)
+        if (withheld := max(machine.withheld_bytes, own.withheld_bytes)) != counters.withheld_bytes:
+            withhold(path, withheld)
             changed_at = now
-        if counters.arena_slots != told_slots and now - changed_at >= _SETTLE_SECONDS:
+        settled = now - changed_at >= _SETTLE_SECONDS
+        if counters.arena_slots != told_slots and settled:
             left = planned - shrunk_bytes(placement, counters)
             size = f"{format_size(left)} of {format_size(planned)}"
-            if counters.arena_slots < told_slots:
-                warn("ArenaShrunk", f"Memory is short, so the arena has shrunk to {size}.")
-            else:
+            if counters.arena_slots > told_slots:
                 warn("ArenaGrown", f"Memory is free again, so the arena has grown to {size}.")
+            elif own.withheld_bytes > machine.withheld_bytes:
+                why = f"Requests would take the server past its room of {format_size(room)}"
+                warn("ArenaShrunk", f"{why}, so the arena has shrunk to {size}.")
+            else:
+                warn("ArenaShrunk", f"Memory is short, so the arena has shrunk to {size}.")
             told_slots = counters.arena_slots
-        settled = counters.withheld_bytes and now - changed_at >= _SETTLE_SECONDS
-        at_least = governor.withheld_bytes == planned and available < least
-        stuck = bool(settled) and (at_least or counters.arena_slots == slots)
+        at_least = machine.withheld_bytes == planned and available < least
+        stuck = settled and machine.withheld_bytes and (at_least or counters.arena_slots == slots)
         if stuck and not told_stuck:
             warn("MemoryShort", "Memory is short, and this arena cannot shrink. Close something.")
-        told_stuck = stuck or (told_stuck and bool(counters.withheld_bytes))
-        pause = min(max((available - least) / _FASTEST_TAKER, _LEAST_PAUSE), _MOST_PAUSE)
+        told_stuck = bool(stuck or (told_stuck and machine.withheld_bytes))
+        overrun.note(used, can_give_way=not settled and counters.withheld_bytes < planned)
+        spare = min(available - least, room - used)
+        pause = min(max(spare / _FASTEST_TAKER, _LEAST_PAUSE), _MOST_PAUSE)
+
+
+@dataclass
+class _Overrun:
+    """Speaks once for each spell in which the server is past its room."""
+
+    room_bytes: int
+    warn: Warn
+    told: bool = False
+
+    def note(self, used_bytes: int, *, can_give_way: bool) -> None:
+        if used_bytes > self.room_bytes and not (self.told or can_give_way):
+            self.told = True
+            self.warn(
+                "RoomPassed",
+                f"The server has passed its room of {format_size(self.room_bytes)}, and has no "
+                "more arena to give up. Send smaller requests, such as with fewer n_probs.",
+            )
+        elif used_bytes < self.room_bytes - _ROOM_STEP:
+            self.told = False

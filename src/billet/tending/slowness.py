@@ -33,7 +33,7 @@ class Slowness:
         self._plan, self._start, self._slow = plan, Sample(Speed()), False
 
     def judge(self, now: Sample, shrunk_bytes: int = 0) -> str | None:
-        """`shrunk_bytes` is what the arena has given back to other programs."""
+        """`shrunk_bytes` is what the arena has given back."""
         start, prediction = self._start, self._plan.prediction
         tokens = now.speed.tokens - start.speed.tokens
         seconds = now.speed.seconds - start.speed.seconds
@@ -53,7 +53,7 @@ class Slowness:
         plan = self._plan
         if shrunk_bytes:
             taken = format_size(shrunk_bytes)
-            return f"Other programs have taken {taken} from the arena; close some."
+            return f"Other programs or large requests have taken {taken} from the arena."
         others, own = now.others_cpu_s - start.others_cpu_s, now.own_cpu_s - start.own_cpu_s
         if others > _OTHERS_SHARE * (others + own):
             share = f"{others / (others + own):.0%} of the processor time in use"

@@ -16,6 +16,7 @@ from billet.engine.usage import Usage, save_usage
 from billet.planner.plan import Plan
 from billet.refusals import Refusal
 from billet.tending.pressure import Warn, govern, shrunk_bytes
+from billet.tending.room import room_meter
 from billet.tending.slowness import Sample, Slowness
 
 _SAVE_SECONDS = 60
@@ -30,7 +31,13 @@ def tending(
     warn = _unheard_or_not(warn)
     stop, chores = threading.Event(), _Chores(server, plan, usage, folder, warn)
     threading.Thread(target=server.pace.follow, args=(server.url, stop), daemon=True).start()
-    governor = threading.Thread(target=govern, args=(plan.placement, server.counters, warn, stop))
+    counters = server.read_counters()
+    used = room_meter(plan.placement, server.process.pid, counters.arena_bytes if counters else 0)
+    governor = threading.Thread(
+        target=govern,
+        args=(plan.placement, server.counters, warn, stop),
+        kwargs={"read_used": used},
+    )
     governor.start()
     try:
         yield chores.tick
