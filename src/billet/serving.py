@@ -10,6 +10,7 @@ from billet.api import MachineSource, resolve_machine, stated_machine
 from billet.engine.access import check_access
 from billet.engine.build import Engine, describe_engine, ensure_engine
 from billet.engine.check import Failure, first_failure, without_way
+from billet.engine.claims import claimed_plan
 from billet.engine.devices import device_names, list_devices, warn_if_unseen
 from billet.engine.launch import planned_batch
 from billet.engine.needs import engine_needs
@@ -119,7 +120,10 @@ def loaded(
             return _after(failure, lambda: make(without_way(machine, failure)))
         return plan
 
-    with joined_plan(engine, job.targets, local, make, fixed=job.room_is_stated) as (plan, used):
+    def claim(machine: Machine) -> Plan:
+        return claimed_plan(make, machine, folder, None if job.machine else available_bytes)
+
+    with joined_plan(engine, job.targets, local, claim, fixed=job.room_is_stated) as (plan, used):
         planned(plan)
         job.listener.check()
         start_caches(plan, used)

@@ -50,9 +50,13 @@ def with_working_command(parameters: Mapping[str, Any]) -> Iterator[None]:
 
     def attempt(changes: Mapping[str, Any]) -> "Plan":
         from billet import api
+        from billet.model.layouts import unsupported_layout
 
         inputs = read_inputs({**parameters, **changes})
         plan = api.plan(inputs.model, inputs.machine, **inputs.options)
+        for model in filter(None, (plan.model, plan.request.model_draft)):
+            if name != "plan" and (dead_end := unsupported_layout(model)):
+                raise dead_end
         if name != "plan":
             from billet.engine.settings import read_settings
             from billet.planner.plan import make_plan

@@ -82,7 +82,10 @@ def stock_launch(engine: Engine, placement: Placement, batch: int | None = None)
 
 def _environment(engine: Engine, placement: Placement) -> dict[str, str]:
     joins = any(placement.remotes.ids) or any(card.rpc for card in placement.setting.cards)
-    return with_sockets(engine, server_environment()) if joins else server_environment()
+    environment = server_environment()
+    if placement.setting.correction.unrotated:
+        environment["LLAMA_ATTN_ROT_DISABLE"] = "1"
+    return with_sockets(engine, environment) if joins else environment
 
 
 def planned_batch(ubatch: int, batch: int | None) -> int:

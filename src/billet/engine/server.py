@@ -20,6 +20,7 @@ from rich.progress import DownloadColumn, Progress
 
 from billet.engine.access import key_environment, origin_arguments
 from billet.engine.build import Engine
+from billet.engine.causes import engine_failed
 from billet.engine.child import child, last_lines
 from billet.engine.client import own_session
 from billet.engine.counters import Counters, read_counters, starting_marker
@@ -143,14 +144,7 @@ class Server:
             raise self._not_loaded()
         if full := _CARD_FULL.search(log):
             raise _card_out_of_memory(full[0])
-        how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-        killed = status == -signal.SIGKILL
-        log_is = "`billet serve` shows its log." if self._quiet else "Its log is above."
-        raise EngineFailed(
-            f"llama-server ended {how}: {last_lines(log)}",
-            "If memory ran out, give a smaller --host-room." if killed else log_is,
-            engine_status=status,
-        )
+        raise engine_failed("llama-server", status, log)
 
     def _answers(self, session: requests.Session) -> bool:
         """The server says 503 to everything until it has loaded."""
