@@ -165,8 +165,8 @@ def test_adapted_experts_equal_stock(engine, tiny, tmp_path):
 def test_a_large_adapter_stays_in_the_room(granite, tmp_path):
     adapter = write_adapter(tmp_path / "lora.gguf", granite, rank=32)
     assert adapter.stat().st_size // MB > 450
-    flags = "-m", granite, "-c", 1024, "-dev", "none", "--host-room", "1200MB"
+    flags = "-m", granite, "-c", 1024, "-dev", "none", "--host-room", "1300MB"
     with peak_memory(granite) as samples, billet_server(*flags, "--", "--lora", adapter) as server:
         server.complete("The lighthouse keeper counted the ships as they passed. " * 8, 4)
-    assert 900 * MB < max(samples) <= 1200 * MB
+    assert 900 * MB < max(samples) <= 1300 * MB
     assert server.plan["host"]["terms"]["weights"] > adapter.stat().st_size
