@@ -215,10 +215,10 @@ def test_streaming_pays_from_a_break_even_or_never():
     assert stream_tokens(replace(terms, link=Link(Rate(GB // 100, Source.MEASURED))), 0) is None
 
     terms = replace(terms, link=Link(Rate(GB, Source.MEASURED), 0))
-    # Sending an expert takes 10 ms, and each row 8 us more. The host needs 1 ms, and then its
+    # Sending an expert takes 10 ms, and no row goes with it. The host needs 1 ms, and then its
     # arithmetic for each further row. A quarter of the tokens choose each expert.
     row_s = EXPERT / min(4 * c.CPU_THREAD_RATE * c.CPU_MULTIPLY, 10 * GB * c.CPU_MOST_MULTIPLY)
-    rows = (9 * MS + row_s) / (row_s - 8192 / GB)
+    rows = (9 * MS + row_s) / row_s
     assert stream_tokens(terms, 0) == pytest.approx(4 * rows, rel=0.03)
 
 

@@ -85,6 +85,8 @@ def backend_config(
         "version": 1,
         "files": [str(path) for path in setting.model.paths],
         "experts": setting.model.experts,
+        "experts_used": setting.model.experts_used,
+        "ubatch": setting.context.ubatch,
         "layers": [layer_entry(position) for position in positions],
         "pools": [
             {"slots": pool.slots, "slot_bytes": pool.slot_bytes, "least_slots": low.slots}

@@ -6,6 +6,7 @@ kinds of experts. A failure is not, since its cause may be gone by the next star
 
 import hashlib
 import json
+import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -117,7 +118,9 @@ def _outcomes(
     with child(command, env=environment, stdout=pipe, stderr=pipe) as process:
         try:
             output, log = process.communicate(timeout=_TIMEOUT_SECONDS)
-            ending = f"it ended with status {process.returncode} ({last_lines(log, 1)})"
+            crashed = process.returncode < 0 and process.returncode != -signal.SIGABRT
+            ending = signal.strsignal(-process.returncode) if crashed else last_lines(log, 1)
+            ending = f"it ended early ({ending})"
         except subprocess.TimeoutExpired:
             process.kill()
             output, ending = process.communicate()[0], f"it took over {_TIMEOUT_SECONDS} s"

@@ -100,7 +100,7 @@ void Arena::compute_some(const Batch & batch) {
         if (rows > batch.most_rows() && !experts.empty()) {
             break;
         }
-        experts.push_back({job.group, slots_.data(layer, job.group->expert)});
+        experts.push_back({job.group, slots_.data(layer, job.group->expert, kernels_.is_in_place())});
     }
     kernels_.compute(batch, experts);
     for (size_t left = experts.size(); left > 0; left--, ready_.pop_front()) {

@@ -48,7 +48,8 @@ public:
     int64_t pairs() const { return slots * tokens; }
 
     // That the CPU or a card computes in one call, which keeps their scratch to one row a token.
-    size_t most_rows() const { return size_t(std::max<int64_t>(tokens, 64)); }
+    static size_t most_rows(int64_t tokens) { return size_t(std::max<int64_t>(tokens, 64)); }
+    size_t most_rows() const { return most_rows(tokens); }
 
     const Chain & chain;
     const int64_t slots, tokens;

@@ -67,6 +67,12 @@ Bus::Bus(ggml_backend_dev_t card, Counters & counters)
       outbox_(pinned_type),
       inbox_(type) {}
 
+void Bus::reserve(size_t down_bytes, size_t up_bytes) {
+    downloads_.take(down_bytes);
+    outbox_.take(up_bytes);
+    inbox_.take(up_bytes);
+}
+
 void Bus::use(ggml_backend_t stream) {
     if (stream_ && stream_ != stream) {
         wait();

@@ -31,6 +31,9 @@ class Bus {
 public:
     Bus(ggml_backend_dev_t card, Counters & counters);
 
+    // Takes memory now for so many bytes of one chain's transfers.
+    void reserve(size_t down_bytes, size_t up_bytes);
+
     // Before each chain. Work that another context has left on the card ends first.
     void use(ggml_backend_t stream);
     void forget(ggml_backend_t stream);

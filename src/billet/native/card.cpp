@@ -21,14 +21,29 @@ ggml_backend_dev_t device_named(const std::string & name) {
     throw std::runtime_error("cannot use the device " + name);
 }
 
-Card::Card(const Share & plan, Counters & counters)
+// It takes what a whole micro-batch needs, so that a card which is too full says so at load.
+Card::Card(const Config & config, const Share & plan, Counters & counters)
     : share(plan),
       device(device_named(plan.device)),
       bus(device, counters),
       counters_(counters),
       graphs_(counters),
       landings_(counters),
-      table_rows_(bus.type) {}
+      table_rows_(bus.type) {
+    size_t width = 0, hidden = 0;
+    for (const Holding & holding : share.holdings) {
+        for (const Stack & stack : config.layers.at(holding.layer).stacks) {
+            width = std::max(width, is_down(stack.name) ? size_t(stack.rows) * sizeof(float) : 0);
+            hidden = std::max(hidden, is_down(stack.name) ? size_t(stack.columns) * sizeof(float) : 0);
+        }
+    }
+    const size_t tokens = size_t(config.ubatch), pairs = tokens * size_t(config.experts_used);
+    const bool lands_rows = !share.in_place || !config.remotes.empty();
+    const size_t table_bytes = 4 * size_t(config.experts) * hidden;
+    bus.reserve(tokens * (width + size_t(config.experts) * sizeof(int32_t)),
+                pairs * (lands_rows * width + 4 * sizeof(int64_t)) + table_bytes + kScratchStep);
+    scratch_of(Batch::most_rows(config.ubatch) * (2 * width + 7 * hidden));
+}
 
 Batch Card::begin(const Chain & chain, int experts, bool with_rows) {
     const auto & steps = chain.steps;

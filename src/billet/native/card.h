@@ -15,7 +15,7 @@ ggml_backend_dev_t device_named(const std::string & name);
 
 class Card {
 public:
-    Card(const Share & plan, Counters & counters);
+    Card(const Config & config, const Share & plan, Counters & counters);
 
     // Waits for the chain's ids, and `with_rows` for its rows too. The card is idle afterwards.
     Batch begin(const Chain & chain, int experts, bool with_rows);

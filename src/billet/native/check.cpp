@@ -19,7 +19,7 @@ namespace {
 using namespace billet;
 
 constexpr int kExperts = 10, kUsed = 3;  // enough for the streamed ones to use a side twice
-constexpr int64_t kStreamTokens = 32;
+constexpr int64_t kStreamTokens = 32, kMostTokens = 40;
 // Of a row's squared error to its squared length. Kernels differ by about 0.0005, as each rounds
 // the activations its own way, and by more where a card rounds them to 4 bits.
 constexpr double kMostError = 0.01, kMostErrorInFp4 = 0.1;
@@ -44,6 +44,8 @@ Config trial_config(const Config & served, const Layer & layer, const std::strin
     config.files = served.files;
     config.counters = served.counters;
     config.experts = std::min(kExperts, served.experts);
+    config.experts_used = std::min(kUsed, config.experts);
+    config.ubatch = kMostTokens;
     config.layers = {shortened(layer)};
     config.pools = {{size_t(way == "in place" ? 4 : config.experts), 0}};
     for (const Stack & stack : config.layers[0].stacks) {
@@ -70,11 +72,14 @@ public:
         if (!stream_ || !front_) {
             throw std::runtime_error(plugin_.counters->failed ? plugin_.counters->failure : "it does not start");
         }
+        ggml_backend_t backends[] = {stream_.get(), front_.get(), cpu_.get()};
+        schedulers_[true].reset(ggml_backend_sched_new(backends, nullptr, 3, 256, false, false));
+        schedulers_[false].reset(ggml_backend_sched_new(backends + 2, nullptr, 1, 256, false, false));
     }
 
     // Throws unless every row agrees.
     void compare(int64_t tokens) {
-        const int experts = plugin_.config.experts, used = std::min(kUsed, experts);
+        const int experts = plugin_.config.experts, used = plugin_.config.experts_used;
         std::vector<int32_t> order(size_t(experts * tokens));
         for (auto ids = order.begin(); ids != order.end(); ids += experts) {
             std::iota(ids, ids + experts, 0);
@@ -166,8 +171,7 @@ private:
         const int64_t experts = plugin_.config.experts, tokens = int64_t(order.size()) / experts;
         ggml_tensor * x = ggml_new_tensor_3d(c, GGML_TYPE_F32, int64_t(values.size()) / tokens, 1, tokens);
         ggml_tensor * sorted = ggml_new_tensor_2d(c, GGML_TYPE_I32, experts, tokens);
-        const ggml_backend_buffer_ptr inputs(ggml_backend_alloc_ctx_tensors(c, (ours ? stream_ : cpu_).get()));
-        if (!inputs) {
+        if (!inputs_.emplace_back(ggml_backend_alloc_ctx_tensors(c, (ours ? stream_ : cpu_).get()))) {
             throw CardFull("it has no memory left");
         }
         ggml_backend_tensor_set(x, values.data(), 0, ggml_nbytes(x));
@@ -177,10 +181,8 @@ private:
         ggml_cgraph * graph = ggml_new_graph(c);
         ggml_build_forward_expand(graph, result);
 
-        ggml_backend_t backends[] = {stream_.get(), front_.get(), cpu_.get()};
-        const ggml_backend_sched_ptr scheduler(
-            ggml_backend_sched_new(backends + (ours ? 0 : 2), nullptr, ours ? 3 : 1, 256, false, false));
-        if (ggml_backend_sched_graph_compute(scheduler.get(), graph) != GGML_STATUS_SUCCESS) {
+        ggml_backend_sched_reset(schedulers_[ours].get());
+        if (ggml_backend_sched_graph_compute(schedulers_[ours].get(), graph) != GGML_STATUS_SUCCESS) {
             throw std::runtime_error(plugin_.counters->failed ? plugin_.counters->failure : "it failed to compute");
         }
         std::vector<float> rows(size_t(ggml_nelements(result)));
@@ -197,6 +199,9 @@ private:
     ggml_context_ptr weights_{ggml_init({1 << 16, nullptr, true})};
     ggml_backend_buffer_ptr ours_, plain_;
     ggml_backend_ptr cpu_{ggml_backend_cpu_init()}, front_, stream_;
+    // Like the engine, it frees nothing on the card while it computes. Mesa 22 would not survive that.
+    ggml_backend_sched_ptr schedulers_[2];
+    std::vector<ggml_backend_buffer_ptr> inputs_;
     std::vector<ggml_tensor *> stacks_[2], biases_;
     size_t first_ = 0;  // a stack that takes the layer's input
 };
@@ -210,11 +215,11 @@ void check(const Config & served, const Share & card, bool has_biases, const std
         }
         seen.push_back(&layer);
         Trial trial(trial_config(served, layer, card.device, way), has_biases);
+        trial.compare(kMostTokens);
         // CUDA records a graph at its second use, and replays it from the third.
         for (int step = 0; way != "streamed" && step < 8; step++) {
             trial.compare(step < 7 ? 1 : 3);
         }
-        trial.compare(kStreamTokens + 8);
     }
 }
 

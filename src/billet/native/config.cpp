@@ -13,9 +13,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Layer, index, pool, stacks, router, usage)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pool, slots, slot_bytes, least_slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holding, layer, ids)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Share, device, holdings, stream_tokens, in_place)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Config, files, experts, layers, pools, mapped, copied, cards,
-                                   remotes, first_card, residency, preload, read_ahead, gating,
-                                   counters, starting, trace, timeline, readers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Config, files, experts, experts_used, ubatch, layers, pools,
+                                   mapped, copied, cards, remotes, first_card, residency, preload,
+                                   read_ahead, gating, counters, starting, trace, timeline, readers)
 
 Config read_config(const std::string & path) {
     const auto json = nlohmann::json::parse(std::ifstream(path));

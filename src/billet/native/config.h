@@ -85,7 +85,8 @@ struct Share {
 
 struct Config {
     std::vector<std::string> files;
-    int experts = 0;
+    int experts = 0, experts_used = 1;
+    int64_t ubatch = 1;
     std::vector<Layer> layers;
     std::vector<Pool> pools;
     std::vector<Range> mapped;  // other weights that the engine reads in place

@@ -55,7 +55,7 @@ std::vector<Part> Kernels::as_one_stack(const Batch & batch, const std::vector<H
     for (const HostExpert & expert : experts) {
         const size_t slot = size_t(expert.data[0].data - all.stacks[0].data) / slot_bytes;
         for (size_t i = 0; i < all.stacks.size(); i++) {
-            if (expert.data[i].buffer || expert.data[i].data != all.stacks[i].data + slot * slot_bytes) {
+            if (expert.data[i].data != all.stacks[i].data + slot * slot_bytes) {
                 return one_by_one(experts);
             }
         }

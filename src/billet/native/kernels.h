@@ -11,6 +11,7 @@ public:
 
     // Who computes the next chain. With `staging` the card streams, and without it computes in place.
     void choose(Card * card, Staging * staging);
+    bool is_in_place() const { return card_ && !staging_; }
 
     // The most experts that one call of `compute` takes.
     size_t most_experts() const;

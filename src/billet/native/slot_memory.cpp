@@ -68,9 +68,14 @@ bool SlotMemory::open(size_t slot) {
     return piece.data;
 }
 
-Span SlotMemory::at(size_t slot) const {
+char * SlotMemory::at(size_t slot) const {
+    return pieces_[slot / piece_slots_].data + slot % piece_slots_ * pool_.slot_bytes;
+}
+
+Span SlotMemory::on_card(size_t slot, const char * address) const {
     const Piece & piece = pieces_[slot / piece_slots_];
-    return {piece.buffer.get(), piece.data + slot % piece_slots_ * pool_.slot_bytes};
+    char * base = static_cast<char *>(ggml_backend_buffer_get_base(piece.buffer.get()));
+    return {piece.buffer.get(), base + (address - (piece.pages ? piece.data : base))};
 }
 
 bool SlotMemory::wants_front(const Stack & stack, int expert) const {

@@ -21,7 +21,9 @@ public:
 
     // False if the card cannot map the slot's piece.
     bool open(size_t slot);
-    Span at(size_t slot) const;
+    char * at(size_t slot) const;
+    // An address in an open slot, as the card knows it. Vulkan's are not the host's.
+    Span on_card(size_t slot, const char * address) const;
 
     // Whether the card needs this expert's stack at the start of its blocks, with zeros after it.
     bool wants_front(const Stack & stack, int expert) const;

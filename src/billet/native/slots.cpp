@@ -174,15 +174,15 @@ bool Slots::is_loading(size_t layer, int expert) {
     return memory_of(key).policy.slot(key) && slot_of(key).loading;
 }
 
-ExpertData Slots::data(size_t layer, int expert) {
+ExpertData Slots::data(size_t layer, int expert, bool on_card) {
     std::lock_guard lock(mutex_);
     const size_t key = key_of(layer, expert);
     const SlotMemory & pages = memory_of(key).pages;
-    ggml_backend_buffer_t buffer = pages.at(*memory_of(key).policy.slot(key)).buffer;
     ExpertData starts;
     for (const Stack & stack : config_.layers[layer].stacks) {
         const size_t lead = pages.wants_front(stack, expert) ? 0 : stack.offset_of(expert) % kBlock;
-        starts.push_back({buffer, blocks(key, starts.size()) + lead});
+        char * start = blocks(key, starts.size()) + lead;
+        starts.push_back(on_card ? pages.on_card(*memory_of(key).policy.slot(key), start) : Span{nullptr, start});
     }
     return starts;
 }
@@ -303,7 +303,7 @@ void Slots::take_in(const std::vector<size_t> & landed) {
 
 char * Slots::blocks(size_t key, size_t stack) {
     const Memory & memory = memory_of(key);
-    char * at = memory.pages.at(*memory.policy.slot(key)).data;
+    char * at = memory.pages.at(*memory.policy.slot(key));
     for (size_t before = 0; before < stack; before++) {
         at += blocks_for(layer_of(key).stacks[before].expert_bytes);
     }

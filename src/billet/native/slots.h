@@ -55,7 +55,8 @@ public:
 
     bool has_slot(size_t layer, int expert);
     bool is_loading(size_t layer, int expert);
-    ExpertData data(size_t layer, int expert);  // of a pinned expert
+    // Of a pinned expert. `on_card` gives the addresses by which the card finds it in place.
+    ExpertData data(size_t layer, int expert, bool on_card = false);
     size_t usable(size_t layer);  // slots that the layer shares with others
 
     // The uses of all of a layer's experts in one step, each as a share of the step's tokens.

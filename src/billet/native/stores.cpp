@@ -7,7 +7,7 @@
 namespace billet {
 
 LocalCard::LocalCard(const Config & config, const Share & share, Counters & counters)
-    : card(share, counters), store(config, card, counters) {
+    : card(config, share, counters), store(config, card, counters) {
     if (share.stream_tokens && !share.in_place) {
         staging = std::make_unique<Staging>(config, card, counters);
     }
