@@ -2,11 +2,17 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from billet.engine.child import child
+from billet.engine.sockets import path_of
+from billet.joining.rpc import check_server
+from billet.joining.ssh import started
+from billet.joining.targets import OverSsh
 from tests.support.netns import (
     FLAGS,
     PROMPT,
@@ -16,7 +22,7 @@ from tests.support.netns import (
     two_hosts,
     wait_until,
 )
-from tests.support.servers import billet_server, run_billet, stock_server
+from tests.support.servers import BILLET, billet_server, free_port, run_billet, stock_server
 
 JOIN = ("--node", "remote", "--node-flags", "-t 1", "--local-share", "1/2")
 
@@ -80,6 +86,26 @@ def test_a_node_that_is_killed_behind_the_tunnel_is_survived(hosts, model):
         folder = Path(listens_on(hosts)).parent
         recovers(served, "remote", hosts.remote_process("ggml-rpc-server").parent().kill)
     shutil.rmtree(folder)
+
+
+def test_the_tunnel_lasts_when_the_node_restarts_with_its_cache(hosts, monkeypatch):
+    monkeypatch.setenv("PATH", hosts.environment["PATH"])
+    with started(OverSsh("remote")) as session:
+        first = hosts.remote_process("ggml-rpc-server")
+        session.use_cache(1)
+        assert not first.is_running()
+        check_server("remote", session.endpoint)
+    assert not path_of(session.endpoint).parent.exists()
+
+
+def test_a_tunnel_of_the_users_own_reaches_a_default_node(hosts, model):
+    node = ["ip", "netns", "exec", hosts.remote, *BILLET, "node", "--json", "--port", free_port()]
+    with child(list(map(str, node)), stdout=subprocess.PIPE) as process:
+        port, there = free_port(), json.loads(process.stdout.readline())["socket"]
+        with child(["ssh", "-N", "-L", f"{port}:{there}", "remote"], env=hosts.environment):
+            wait_until(lambda: hosts.listeners(hosts.head))
+            result = run_billet("plan", model, "--json", "--rpc", f"127.0.0.1:{port}", timeout=60)
+    assert json.loads(result.stdout)["link"]["rate"]["source"] == "measured"
 
 
 def test_an_sshd_that_forwards_no_socket_is_refused(engine, model, tmp_path):

@@ -129,4 +129,4 @@ def _show_ready(loan: "Loan", address: "Address", offer: "Offer") -> None:
     host = "THIS-MACHINE" if address.host == "0.0.0.0" else address.host
     click.echo(f"Lending {printable(lent)}. Join with --rpc {host}:{address.port}")
     if address.path:
-        click.echo(f"Only you can, on this machine: that stands for the socket {address.path}")
+        click.echo(f"It listens on {address.path}, which only you can reach, from this machine.")
