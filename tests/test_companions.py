@@ -62,7 +62,7 @@ def test_other_drafts_are_undone_from_one_more_checkpoint(sparse, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["qwen35moe", "deepseek41"])
 def test_the_states_of_a_long_draft_are_the_servers(engine, tiny, tmp_path, architecture):
-    """The server keeps them for the kind of drafting alone, so it needs no drafter here."""
+    """The server keeps them for the kind of drafting alone, so stock needs no drafter."""
     path, drafter = tiny(architecture), write_drafter(tmp_path / "draft.gguf", "eagle3")
 
     def servers_mib(tokens):
@@ -72,12 +72,20 @@ def test_the_states_of_a_long_draft_are_the_servers(engine, tiny, tmp_path, arch
         return sum(map(float, sizes))
 
     def planned_mib(tokens):
-        plan = planned(path, ctx_size=1024, parallel=4, model_draft=drafter, draft_tokens=tokens)
-        return plan.placement.host.terms["cache"] / MIB
+        flags = "-c", 1024, "-np", 4, "-dev", "none", "-md", drafter, "--", "--spec-draft-n-max"
+        with billet_server("-m", path, *flags, tokens, wait=False) as server:
+            return server.next_event()["plan"]["host"]["terms"]["cache"] / MIB
 
     added = servers_mib(64) - servers_mib(3)
     assert added > 0
     assert planned_mib(64) - planned_mib(3) == pytest.approx(added, abs=0.05)
+
+
+def test_a_drafter_that_does_not_load_is_named_as_the_cause(tiny, tmp_path):
+    drafter = write_drafter(tmp_path / "draft.gguf", "eagle3")
+    with billet_server("-m", tiny("mimo2"), "-c", 256, "-md", drafter, wait=False) as server:
+        _, ended = server.next_event(), server.next_event()
+    assert "the drafter does not suit the model" in ended["error"]["message"]
 
 
 def test_the_prediction_follows_the_length_of_a_draft(sparse):

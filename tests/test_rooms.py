@@ -52,9 +52,10 @@ def test_a_server_with_no_arena_says_that_it_has_passed_its_room(tiny):
 
 
 @pytest.fixture
-def own_cache(engine, tmp_path, monkeypatch):
+def own_cache(engine, tiny, tmp_path, monkeypatch):
     """The user's engines, and none of the user's servers."""
     shared = engine.folder.parents[1]
+    tiny("mimo2")  # it is made from the user's cache too
     (tmp_path / "cache").mkdir()
     for name in ("engines", "source", "build", "rates.json"):
         (tmp_path / "cache" / name).symlink_to(shared / name)

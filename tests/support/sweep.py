@@ -20,6 +20,7 @@ from billet.engine.build import ensure_engine
 from billet.engine.dryrun import dry_run
 from billet.engine.sizing import checked_plan
 from billet.machine.spec import Api
+from billet.model.catalog import catalog_models
 from billet.model.context import CACHE_TYPES
 from billet.model.layouts import unsupported_layout
 from billet.model.shards import read_model
@@ -35,18 +36,37 @@ _OPTION_OF = {"-ctk": "cache_type_k", "-ctv": "cache_type_v", "--nodes": "nodes"
 _OPTION_OF |= {"-ncmoe": "n_cpu_moe", "-cmoe": "cpu_moe"}
 
 
+def catalog_table(model):
+    """The catalog keeps no types of values, so each gets the one that converters give it."""
+
+    def entry(value):
+        if isinstance(value, str):
+            return value
+        values = value if isinstance(value, tuple) else (value,)
+        kind = {bool: "bool", float: "f32", int: "u32"}[type(values[0])]
+        if isinstance(value, tuple) and kind == "u32":
+            kind = "u64" if max(values) >= 2**24 else "i32"
+        return {"type": f"arr[{kind}]" if isinstance(value, tuple) else kind, "value": value}
+
+    return {
+        "metadata": {key: entry(value) for key, value in model.metadata.items()},
+        "tensors": [[tensor.name, tensor.type, list(tensor.dims)] for tensor in model.tensors],
+        "vocab_size": model.vocab_size,
+    }
+
+
 def swept_models(engine, folder):
-    """Made-up tables, the engine's tiny models, and the real tables if they are there."""
+    """Made-up tables, the catalog, the engine's tiny models, and real tables if they are there."""
     narrow = {"layers": 4, "width": 640, "heads": 8, "kv_heads": 2, "ffn": 256, "vocab": 512}
     tables = {
-        "granite": buffer_tables.granite(),
         "llama": model_table(),
         "llama, dense": model_table(experts=0),
         "heads of 80": buffer_tables.transformer("llama", **narrow, experts=8, experts_used=2),
         "a fork's": model_table(architecture="llama-next"),
     }
-    for name in ("tensor-tables", "field-cases"):
-        tables |= {p.stem: json.loads(p.read_text()) for p in SHARED.glob(f"data/{name}/*.json")}
+    tables |= {model.name: catalog_table(model) for model in catalog_models().values()}
+    real = [*SHARED.glob("data/field-cases/*.json"), *SHARED.glob("data/tensor-tables/*.json")]
+    tables |= {path.stem: json.loads(path.read_text()) for path in real}
     paths = [sparse_gguf.write(tables[name], folder / f"{name}.gguf") for name in sorted(tables)]
     return list(map(read_model, [*paths, *sorted(engine_models(engine).glob("*.gguf"))]))
 

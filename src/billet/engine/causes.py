@@ -14,7 +14,12 @@ from billet.storage import cache_dir, writing_to
 
 GRAPH_FULL = "graph_full"
 _KEPT_LOGS = 10
-_ABORT = re.compile(r"[\w.-]+\.(?:c|cpp|h|cu|cuh|m):\d+: .*|what\(\): .*")
+_MOST_QUOTED = 400
+# An assertion or an exception, but not the dry run's own, which only says that the log has more.
+_ABORT = re.compile(
+    r"[\w.-]+\.(?:c|cpp|h|cu|cuh|m):\d+: .*|what\(\): +(?! |failed to (?:load|create) ).*"
+)
+_ERROR = re.compile(r"(?<!\S)E (.*)")  # other output may come between a line's time and its level
 _OTHER_FILE = "Get a GGUF of the model that was made by mainline llama.cpp's converter."
 
 
@@ -31,7 +36,7 @@ _CAUSES = (
         r"ggml-impl\.h:\d+: fatal error|hash_set\.size >=|n_(nodes|leafs) < cgraph->size"
         r"|GGML_ASSERT\(obj_new\)",
         "its compute graph has more nodes than it set aside for this model",
-        "Leave out -ctk and -ctv, or lower -np: each adds nodes.",
+        "Leave out -ctk and -ctv, or lower -np or --spec-draft-n-max: each adds nodes.",
     ),
     _Cause(
         "cache_type",
@@ -107,11 +112,13 @@ _UNKNOWN = _Cause(
 def engine_failed(who: str, status: int, log: str) -> EngineFailed:
     """`who` starts the message, and `status` is the process's. The log is saved."""
     how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+    aborted = status == -signal.SIGABRT
+    aborts = _ABORT.findall(log) if aborted else []
     # A server that is ended from outside may have logged any error of a request before.
-    aborts = _ABORT.findall(log) if status == -signal.SIGABRT else []
-    evidence = "\n".join([how, *(aborts or [log] * (status > 0))])
+    told = log if aborted or status > 0 else ""
+    evidence = "\n".join([how, *(aborts or [told])])
     cause = next((c for c in _CAUSES if re.search(c.sign, evidence)), _UNKNOWN)
-    said = aborts[0][:300] if aborts else last_lines(log) * (status > 0)
+    said = (aborts or _ERROR.findall(told) or [last_lines(told)])[0][:_MOST_QUOTED]
     path = _saved(log)
     return EngineFailed(
         f"{who} ended {how}{f' ({said})' * bool(said)}. The likely cause: {cause.text}.",

@@ -13,7 +13,8 @@ from billet.units import MIB
 
 HOST = "Host"
 _ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
-_UNCAUGHT = "terminat"  # "terminate called after throwing", or "terminating due to" on macOS
+_UNCAUGHT, _ERROR_LINE = "runtime_error", " E "
+_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,22 @@ def dry_run(
     engine: Engine, arguments: Sequence[str], environment: Mapping[str, str] | None = None
 ) -> dict[str, DeviceSizes]:
     """Sizes by the engine's device name: the cards in order, then `HOST`."""
-    # An abort would otherwise start a debugger, which takes seconds.
-    environment = {**(environment or os.environ), "GGML_NO_BACKTRACE": "1"}
-    status, table, log = _run([str(engine.fit_params), *arguments, "-fitp", "on"], environment)
+    command, environment = (
+        [str(engine.fit_params), *arguments, "-fitp", "on"],
+        environment or os.environ,
+    )
+    # A backtrace starts a debugger, which takes seconds.
+    status, table, log = _run(command, {**environment, "GGML_NO_BACKTRACE": "1"})
     sizes = {
         device: DeviceSizes(*(int(mib) * MIB for mib in figures))
         for device, *figures in _ROW.findall(table)
     }
     if not status and HOST in sizes:
         return sizes
-    if _UNCAUGHT in log:  # the abort may have cut the log short; asked to fit, it ends in order
-        again = _run([str(engine.fit_params), *arguments], environment)
-        status, table, log = again if again[0] else (status, table, log)
+    # An exception can end the engine before its log's thread has written why. A backtrace waits.
+    for _ in range(_TRIES):
+        if _UNCAUGHT in log and _ERROR_LINE not in log:
+            _, table, log = _run(command, environment)
     raise engine_failed("The engine's dry run", status, log + table)
 
 

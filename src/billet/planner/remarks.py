@@ -26,7 +26,7 @@ def notes_on(placement: Placement, split: NodePlan | None) -> list[str]:
     if setting.correction.unrotated:
         notes.append(
             "The engine's graph has no room to rotate this model's quantized cache, so it is "
-            "stored unrotated, which is a little less exact."
+            "stored unrotated, which is less exact, most of all at 4 bits."
         )
     for card in placement.cards:
         if card.lowered and not placement.in_place:
