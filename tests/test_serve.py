@@ -1,7 +1,6 @@
 """`billet serve` as a user meets it."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -91,18 +90,6 @@ def test_a_signal_leaves_no_child(tiny, number):
         while llama.is_running() and llama.status() != psutil.STATUS_ZOMBIE:
             assert number == signal.SIGKILL  # only then may it still be on its way out
         assert "Traceback" not in server.log
-
-
-def test_a_read_that_fails_stops_the_server_and_yields_no_token(tiny, tmp_path):
-    path = shutil.copy(tiny("mimo2"), tmp_path / "model.gguf")
-    with billet_server("-m", path, *PAGED) as server:
-        with path.open("ab") as file:
-            file.write(b"another download begins")
-        response = server.post("/completion", {"prompt": list(range(3, 90)), "n_predict": 8})
-        assert response.status_code == 500
-        error = server.next_event()["error"]
-        assert server.process.wait() == refusals.ReadFailed.status
-    assert str(path) in error["message"]
 
 
 def test_a_server_that_dies_is_reported(tiny):

@@ -4,17 +4,17 @@ import os
 import re
 import subprocess
 
-import gguf
-import numpy as np
 import psutil
 import pytest
 import requests
 
 from billet.engine import settings
+from billet.engine.devices import server_environment
 from billet.engine.flags import all_flags
 from billet.engine.settings import read_settings
 from billet.options import make_request
 from billet.refusals import BadOption
+from tests.support.adapters import write_adapter
 from tests.support.servers import billet_server, refusal_of
 
 PAGED = ("-c", 256, "--arena", "2MB", "-dev", "none")
@@ -34,23 +34,6 @@ def last_value(server, flag):
     (llama,) = psutil.Process(server.process.pid).children()
     words = llama.cmdline()[::-1]
     return words[words.index(flag) - 1]
-
-
-def write_adapter(path, model, rank):
-    reader = gguf.GGUFReader(model)
-    columns, rows = next(t.shape for t in reader.tensors if t.name == "output.weight")
-    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", rank)
-    random = np.random.default_rng(2)
-    writer.add_tensor("output.weight.lora_a", random.standard_normal((rank, columns), np.float32))
-    writer.add_tensor("output.weight.lora_b", random.standard_normal((rows, rank), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def test_the_table_has_every_flag_of_the_engines_help(engine):
@@ -123,13 +106,27 @@ def test_a_batch_that_the_plan_does_not_count_is_lowered_and_noted(tiny):
 
 
 def test_adapters_and_the_draft_length_reach_the_request(tiny, tmp_path, config, monkeypatch):
-    first, second = (write_adapter(tmp_path / name, tiny("mimo2"), 4) for name in ("a,b", "c"))
+    first, second = (write_adapter(tmp_path / name, tiny("mimo2")) for name in ("a,b", "c"))
     monkeypatch.setenv("LLAMA_ARG_SPEC_DRAFT_N_MAX", "16")
     given = read_settings(["--lora", f'"{first}"', "--lora-scaled", f"{second}:0.5"])
     request = given.planned(make_request())
     assert [adapter.paths for adapter in request.adapters] == [(first,), (second,)]
     assert request.draft_tokens == 16
     assert read_settings(["--spec-draft-n-max", "5"]).planned(request).draft_tokens == 5
+
+
+def test_a_served_plan_counts_an_adapter_and_the_draft_length(tiny, tmp_path):
+    path = tiny("mimo2")
+    adapter = write_adapter(tmp_path / "adapter.gguf", path, rank=64)
+
+    def floor(*extra):
+        flags = "-m", path, "-c", 256, "-dev", "none", "-md", path
+        with billet_server(*flags, "--", *extra, wait=False) as server:
+            return server.next_event()["plan"]["host"]["floor_bytes"]
+
+    plain = floor()
+    assert floor("--lora", adapter) - plain > 0.9 * adapter.stat().st_size
+    assert floor("--spec-draft-n-max", 16) > plain
 
 
 def test_config_ini_cannot_change_the_plan(tiny, config):
@@ -143,6 +140,14 @@ def test_config_ini_cannot_change_the_plan(tiny, config):
     defaults = defaults["default_generation_settings"]
     assert defaults["n_ctx"] == server.plan["ctx_per_slot"]
     assert (defaults["params"]["top_k"], defaults["params"]["temperature"]) == (7, 0.5)
+
+
+def test_a_user_without_a_home_has_no_config_ini(config, monkeypatch):
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 7)  # as in a container
+    assert read_settings([]).value("--temp") is None
+    assert server_environment()["XDG_CONFIG_HOME"] == os.devnull
 
 
 def test_the_systems_config_ini_is_refused_where_it_would_win(config):

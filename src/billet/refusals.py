@@ -267,7 +267,7 @@ class EngineFailed(Refusal, status=67):
 
 
 class ReadFailed(Refusal, status=68):
-    """An expert could not be read from the model file while serving."""
+    """A model file could not be read, or was written to, while serving."""
 
 
 class EngineInUse(Refusal, status=69):

@@ -1,7 +1,7 @@
 """`billet serve`, from a model and options to a running server."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from billet.engine.build import Engine, describe_engine, ensure_engine
 from billet.engine.check import Failure, first_failure, without_way
 from billet.engine.claims import claimed_plan
 from billet.engine.devices import device_names, list_devices, warn_if_unseen
+from billet.engine.held import HeldFiles, holding
 from billet.engine.launch import planned_batch
 from billet.engine.needs import engine_needs
 from billet.engine.runs import announced, run_folder
@@ -52,6 +53,7 @@ class Job:
     lost: tuple[str, ...] = ()  # those that were among them
     warm_start: bool = True
     settings: Settings = field(default_factory=Settings)  # `prepare` reads them
+    files: HeldFiles | None = None  # once they are `opened`
 
     @property
     def room_is_stated(self) -> bool:
@@ -76,7 +78,7 @@ class Loaded(NamedTuple):
 def serve(job: Job, events: Events) -> None:
     """Serve until interrupted. Ends only by an exception, and leaves no process behind."""
     engine, job = prepare(job)
-    with run_folder() as folder:
+    with opened(job) as (job, folder):
         while True:
             try:
                 _serve_once(engine, job, events, folder)
@@ -103,6 +105,21 @@ def prepare(job: Job) -> tuple[Engine, Job]:
     if job.machine is None:
         measure_once(engine, job.model, job.request)
     return engine, job
+
+
+@contextmanager
+def opened(job: Job) -> Iterator[tuple[Job, Path]]:
+    """The job on the files as they are now, which it keeps to the end, and a folder for its run."""
+    request = job.request
+    models = job.model, request.model_draft, request.mmproj
+    paths = [path for model in (*models, *request.adapters) if model for path in model.paths]
+    with run_folder() as folder, holding(folder, [*paths, *job.settings.files]) as files:
+        draft, projector = (model and files.read_again(model) for model in models[1:])
+        adapters = tuple(map(files.read_again, request.adapters))
+        request = replace(request, model_draft=draft, mmproj=projector, adapters=adapters)
+        job = replace(job, model=files.read_again(job.model), request=request, files=files)
+        _refuse_early(job)
+        yield job, folder
 
 
 @contextmanager
@@ -134,6 +151,7 @@ def loaded(
             running(
                 engine, placement, job.listener, counters, job.settings, usage, quiet=quiet
             ) as server,
+            job.files.guarding(server.process.kill) if job.files else nullcontext(),
         ):
             server.wait_ready(watch.check)
             watch.now_serving()

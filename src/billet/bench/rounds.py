@@ -11,7 +11,6 @@ import psutil
 from billet import serving
 from billet.bench.results import Results, Run, summed_up
 from billet.bench.trial import WARM_TOKENS, Workload, run_trial
-from billet.engine.runs import run_folder
 from billet.engine.server import Listener, Server, running_stock
 from billet.planner.plan import Plan
 from billet.planner.request import MTP
@@ -35,7 +34,7 @@ def bench(job: serving.Job, work: Workload, rounds: int, *, with_stock: bool) ->
     stock: list[Run] = []
     notes: list[str] = []
     held: list[int] = []
-    with run_folder() as folder, ThreadPoolExecutor(1) as client:
+    with serving.opened(job) as (job, folder), ThreadPoolExecutor(1) as client:
         for number in range(rounds):
             say(f"Round {number + 1} of {rounds}: billet")
             with serving.loaded(
@@ -48,7 +47,9 @@ def bench(job: serving.Job, work: Workload, rounds: int, *, with_stock: bool) ->
                 continue
             say(f"Round {number + 1} of {rounds}: stock llama-server")
             try:
-                with running_stock(engine, plan.placement, job.listener, job.settings) as server:
+                with running_stock(
+                    engine, plan.placement, job.listener, job.settings, folder
+                ) as server:
                     server.wait_ready(lambda: None)
                     stock.append(_watched(client, server, work, number, lambda: None))
             except EngineFailed as failure:

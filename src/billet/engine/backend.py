@@ -5,8 +5,10 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from billet.engine.counters import starting_marker
+from billet.engine.held import held_path
 from billet.engine.routers import TYPE_IDS, gating, router_entry
 from billet.engine.usage import Usage, chances
 from billet.model.model import ExpertLayer, Tensor
@@ -83,7 +85,7 @@ def backend_config(
     least = demand_of(setting, placement.card_ids).least
     return {
         "version": 1,
-        "files": [str(path) for path in setting.model.paths],
+        "files": [_escaped(held_path(counters.parent, path)) for path in setting.model.paths],
         "experts": setting.model.experts,
         "experts_used": setting.model.experts_used,
         "ubatch": setting.context.ubatch,
@@ -101,12 +103,17 @@ def backend_config(
         "preload": not placement.host.paged_bytes and not setting.request.arena,
         "read_ahead": bool(placement.host.paged_bytes),
         "gating": gating(setting.model),
-        "counters": str(counters),
-        "starting": str(starting_marker(counters)),
-        "trace": os.environ.get("BILLET_TRACE", ""),
-        "timeline": os.environ.get("BILLET_TIMELINE", ""),
+        "counters": _escaped(counters),
+        "starting": _escaped(starting_marker(counters)),
+        "trace": _escaped(os.environ.get("BILLET_TRACE", "")),
+        "timeline": _escaped(os.environ.get("BILLET_TIMELINE", "")),
         "readers": READERS,
     }
+
+
+def _escaped(path: Path | str) -> str:
+    """JSON holds text, and a path may be any bytes."""
+    return quote(os.fsencode(path))
 
 
 def _stacks(layer: ExpertLayer) -> list[dict[str, Any]]:

@@ -7,11 +7,10 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from billet.engine.build import Engine, describe_engine
 from billet.engine.child import child, last_lines
-from billet.engine.flags import PREFIX
+from billet.engine.flags import PREFIX, config_home
 from billet.engine.needs import Needs
 from billet.machine.amd import is_display_only
 from billet.machine.devices import PREFIXES, Device, numbered
@@ -41,8 +40,7 @@ def server_environment() -> dict[str, str]:
         if not name.startswith(PREFIX) and name not in _SET_BY_LAUNCH
     }
     # Vulkan's loader looks for drivers in these folders too.
-    home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    folders = f"{home}:{os.environ.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
+    folders = f"{config_home()}:{os.environ.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
     inherited |= {"XDG_CONFIG_HOME": os.devnull, "XDG_CONFIG_DIRS": folders}
     return inherited | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "GGML_RPC_NO_COMM": "1"}
 

@@ -1,6 +1,7 @@
 """llama-server's flags (flags.toml), and the three places from which it takes their values."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -101,10 +102,18 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Given]:
             raise _unknown(name, place, known)
 
 
+def config_home() -> Path:
+    """The folder in which the engine looks for llama.cpp/config.ini."""
+    default = os.path.expanduser("~/.config")  # noqa: PTH111 (Path's raises without a home)
+    return Path(os.environ.get("XDG_CONFIG_HOME") or default)
+
+
 def from_config(path: Path) -> Iterator[Given]:
     """The sections that llama-server applies: [*], then [default] or the lines before any."""
+    if not os.access(path, os.F_OK):  # or its folder is another user's
+        return
     try:
-        text = path.read_text(encoding="utf-8", errors="surrogateescape") if path.exists() else ""
+        text = path.read_text(encoding="utf-8", errors="surrogateescape")
     except OSError as error:
         message = f"Cannot read llama.cpp's {path}: {error.strerror}."
         raise FileAccess(message, "Check its permissions.", path=str(path)) from error

@@ -1,12 +1,13 @@
 """A plan as llama-server's command line and environment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from billet.engine.backend import backend_config, backend_positions, copied_tensors
 from billet.engine.build import Engine
 from billet.engine.devices import device_names, server_environment
+from billet.engine.held import held_path
 from billet.engine.sockets import reached, with_sockets
 from billet.engine.usage import Usage
 from billet.machine.spec import Api
@@ -17,12 +18,21 @@ from billet.planner.setting import Setting
 from billet.storage import replace_json
 from billet.units import MIB
 
+_FILE_FLAGS = ("-m", "-md", "--mmproj")
+
 
 @dataclass(frozen=True)
 class Launch:
     sizing: list[str]  # the arguments that the dry run takes too
     serving: list[str]
     environment: dict[str, str]
+
+    def on_held_files(self, folder: Path) -> "Launch":
+        def held(words: list[str]) -> list[str]:
+            pairs = zip(["", *words], words, strict=False)
+            return [str(held_path(folder, Path(b))) if a in _FILE_FLAGS else b for a, b in pairs]
+
+        return replace(self, sizing=held(self.sizing), serving=held(self.serving))
 
 
 def prepare_launch(
@@ -53,7 +63,8 @@ def prepare_launch(
         *_device_arguments(placement, devices),
         *extra,
     ]
-    return Launch(sizing, _serving_arguments(placement, devices), environment)
+    launch = Launch(sizing, _serving_arguments(placement, devices), environment)
+    return launch.on_held_files(counters.parent)
 
 
 def placed_devices(engine: Engine, placement: Placement) -> list[str]:

@@ -24,6 +24,7 @@ from billet.engine.causes import engine_failed
 from billet.engine.child import child, last_lines
 from billet.engine.client import own_session
 from billet.engine.counters import Counters, read_counters, starting_marker
+from billet.engine.held import held_path
 from billet.engine.launch import Launch, prepare_launch, stock_launch
 from billet.engine.pace import Pace
 from billet.engine.settings import Settings
@@ -190,15 +191,24 @@ def running(
     starting_marker(counters).touch()
     launch = prepare_launch(engine, placement, counters, usage=usage, batch=settings.batch)
     kept = counters if placement.uses_backend else None
-    return _started(engine, launch, listener, settings, kept, quiet=quiet)
+    extra = _extra(placement, settings, counters.parent)
+    return _started(engine, launch, listener, settings, extra, kept, quiet=quiet)
 
 
 def running_stock(
-    engine: Engine, placement: Placement, listener: Listener, settings: Settings
+    engine: Engine, placement: Placement, listener: Listener, settings: Settings, folder: Path
 ) -> AbstractContextManager[Server]:
     """llama-server with the context of `placement`, left to place the model by itself."""
-    launch = stock_launch(engine, placement, settings.batch)
-    return _started(engine, launch, listener, settings, None, quiet=True)
+    launch = stock_launch(engine, placement, settings.batch).on_held_files(folder)
+    extra = _extra(placement, settings, folder)
+    return _started(engine, launch, listener, settings, extra, None, quiet=True)
+
+
+def _extra(placement: Placement, settings: Settings, folder: Path) -> list[str]:
+    """The API names the model by the user's path, not by its link. A comma would split the name."""
+    name = bytes(placement.setting.model.paths[0]).decode(errors="replace").replace(",", "_")
+    alias = [] if settings.of("--alias") else ["--alias", name]
+    return [*alias, *settings.arguments(lambda path: held_path(folder, path))]
 
 
 @contextmanager
@@ -207,13 +217,13 @@ def _started(
     launch: Launch,
     listener: Listener,
     settings: Settings,
+    extra: list[str],
     counters: Path | None,
     *,
     quiet: bool,
 ) -> Iterator[Server]:
     address = ["--host", listener.host, "--port", str(listener.port)]
     address += origin_arguments(listener.host, listener.url, settings)
-    extra = settings.arguments(lambda path: path)
     command = [str(engine.server), *launch.sizing, *launch.serving, *address, *extra]
     url = listener.url + (settings.value("--api-prefix") or "")
     with child(

@@ -3,11 +3,19 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from billet.engine.flags import Given, from_arguments, from_config, from_environment, warn_once
+from billet.engine.flags import (
+    Given,
+    config_home,
+    from_arguments,
+    from_config,
+    from_environment,
+    warn_once,
+)
 from billet.model.context import Context
 from billet.model.shards import read_model
 from billet.planner.request import Request
@@ -89,7 +97,6 @@ def read_settings(extra: Sequence[str]) -> Settings:
     The engine is given them as flags. It sees neither the variables nor the user's file
     (`server_environment`), but nothing can hide the system's file from it.
     """
-    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     given = []
     for each in from_config(SYSTEM_CONFIG):
         if each.flag.name in _ALWAYS_SET:
@@ -98,7 +105,7 @@ def read_settings(extra: Sequence[str]) -> Settings:
             raise each.refusal("would be loaded apart from the plan", "Give it after -- instead.")
         else:
             given.append(each)
-    for each in from_config(Path(folder, "llama.cpp", "config.ini")):
+    for each in from_config(config_home() / "llama.cpp" / "config.ini"):
         if _is_refused(each):
             _leave_out(each)
         else:
@@ -141,7 +148,7 @@ def _check(given: Given) -> None:
         raise given.refusal("cannot be served as planned", f"Remove it. {given.flag.remedy}")
     if name in ("--batch-size", "--spec-draft-n-max"):
         most = _MOST_DRAFT_TOKENS if name == "--spec-draft-n-max" else 2**31 - 1
-        if not (value.isascii() and value.isdecimal() and 1 <= int(value[:12]) <= most):
+        if not (re.fullmatch("[0-9]{1,10}", value) and 1 <= int(value) <= most):
             raise given.refusal(f"is {value!r}", f"Give a whole number from 1 to {most:,}.")
     if name in ("--spec-draft-type-k", "--spec-draft-type-v") and value == "f32":
         raise given.refusal("takes more than the plan counts", "Give f16 or a smaller type.")

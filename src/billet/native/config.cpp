@@ -17,12 +17,27 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Config, files, experts, experts_used, ubatch,
                                    mapped, copied, cards, remotes, first_card, residency, preload,
                                    read_ahead, gating, counters, starting, trace, timeline, readers)
 
+namespace {
+
+void unescape(std::string & path) {
+    for (size_t at = 0; (at = path.find('%', at)) != path.npos; at++) {
+        path.replace(at, 3, 1, char(std::stoi(path.substr(at + 1, 2), nullptr, 16)));
+    }
+}
+
+}  // namespace
+
 Config read_config(const std::string & path) {
     const auto json = nlohmann::json::parse(std::ifstream(path));
     if (json.at("version") != 1) {
         throw std::runtime_error(path + " is from another release of billet");
     }
-    return json.get<Config>();
+    auto config = json.get<Config>();
+    std::for_each(config.files.begin(), config.files.end(), unescape);
+    for (std::string * each : {&config.counters, &config.starting, &config.trace, &config.timeline}) {
+        unescape(*each);
+    }
+    return config;
 }
 
 }  // namespace billet

@@ -1,14 +1,21 @@
 #include "model_file.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <chrono>
+#include <filesystem>
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 namespace billet {
 namespace {
+
+constexpr std::chrono::milliseconds kLookPause(2);
+constexpr int kMostLooks = 5000;  // at the stamp, before a read gives up
 
 // Some file systems take the flag and then refuse the read, so one block is tried.
 bool make_direct(int fd) {
@@ -24,22 +31,27 @@ bool make_direct(int fd) {
 #endif
 }
 
-bool same_contents(const struct stat & a, const struct stat & b) {
+int64_t modified_ns(const struct stat & status) {
 #ifdef __APPLE__
-    const timespec &then = a.st_mtimespec, &now = b.st_mtimespec;
+    const timespec & time = status.st_mtimespec;
 #else
-    const timespec &then = a.st_mtim, &now = b.st_mtim;
+    const timespec & time = status.st_mtim;
 #endif
-    return a.st_size == b.st_size && then.tv_sec == now.tv_sec && then.tv_nsec == now.tv_nsec;
+    return int64_t(uint64_t(time.tv_sec) * 1'000'000'000 + uint64_t(time.tv_nsec));
 }
 
 }  // namespace
 
 ModelFile::ModelFile(std::string path, bool try_direct) : path_(std::move(path)) {
     fd_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-    if (fd_ < 0 || fstat(fd_, &opened_) != 0) {
+    struct stat opened {}, stamp {};
+    if (fd_ < 0 || fstat(fd_, &opened) != 0) {
         throw std::system_error(errno, std::generic_category(), "cannot open " + path_);
     }
+    const std::filesystem::path name(path_);
+    stamp_ = name.parent_path().string() + ".stamps/" + name.filename().string();
+    size_ = opened.st_size;
+    accepted_ns_ = modified_ns(stat(stamp_.c_str(), &stamp) == 0 ? stamp : opened);
     direct_ = try_direct && make_direct(fd_);
 #ifdef __linux__
     posix_fadvise(fd_, 0, 0, POSIX_FADV_RANDOM);  // pages read ahead would not be dropped
@@ -73,10 +85,30 @@ void ModelFile::read(uint64_t offset, size_t bytes, char * blocks) const {
     }
 #endif
     // A file that is being overwritten reads without an error, and would give wrong tokens.
-    struct stat now {};
-    if (fstat(fd_, &now) != 0 || !same_contents(opened_, now)) {
+    if (!is_unchanged()) {
         throw failure("the file has changed since it was loaded");
     }
+}
+
+bool ModelFile::is_unchanged() const {
+    for (int look = 0; look < kMostLooks; look++) {
+        struct stat now {}, stamp {};
+        if (fstat(fd_, &now) != 0 || now.st_size != size_) {
+            return false;
+        }
+        if (modified_ns(now) == accepted_ns_) {
+            return true;
+        }
+        if (stat(stamp_.c_str(), &stamp) != 0) {
+            return false;
+        }
+        if (modified_ns(now) == modified_ns(stamp)) {
+            accepted_ns_ = modified_ns(now);
+            return true;
+        }
+        std::this_thread::sleep_for(kLookPause);
+    }
+    return false;
 }
 
 }  // namespace billet

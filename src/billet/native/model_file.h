@@ -1,8 +1,10 @@
 // A model file, read past the page cache.
+//
+// A read fails if the file has a new size or time. Where billet holds the file (engine/held.py), it
+// tells a touch from a write, and sets the time of a stamp to the last one that it has accepted.
 #pragma once
 
-#include <sys/stat.h>
-
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
@@ -34,10 +36,14 @@ public:
     bool direct() const { return direct_; }
 
 private:
+    bool is_unchanged() const;
+
     std::string path_;
+    std::string stamp_;
     int fd_ = -1;
     bool direct_ = false;
-    struct stat opened_ {};
+    int64_t size_ = 0;
+    mutable std::atomic<int64_t> accepted_ns_{0};
 };
 
 }  // namespace billet

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,15 +34,19 @@ void advise_mappings(const Config & config, const std::vector<Range> & ranges, i
     const auto page = uint64_t(sysconf(_SC_PAGESIZE));
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
-        uint64_t start, end, offset;
+        uint64_t start, end, offset, inode;
         const size_t path = line.find('/');
-        if (path == line.npos || std::sscanf(line.c_str(), "%" SCNx64 "-%" SCNx64 " %*s %" SCNx64,
-                                             &start, &end, &offset) != 3) {
+        if (path == line.npos ||
+            std::sscanf(line.c_str(), "%" SCNx64 "-%" SCNx64 " r--s %" SCNx64 " %*s %" SCNu64, &start,
+                        &end, &offset, &inode) != 4) {
             continue;
         }
+        // A file that has been replaced is known by its inode alone.
         const auto file = std::find_if(config.files.begin(), config.files.end(), [&](auto & name) {
+            struct stat status {};
             std::error_code unreadable;
-            return std::filesystem::equivalent(name, line.substr(path), unreadable);
+            return (stat(name.c_str(), &status) == 0 && status.st_ino == inode) ||
+                   std::filesystem::equivalent(name, line.substr(path), unreadable);
         });
         for (const Range & range : ranges) {
             const uint64_t first = std::max(offset, (range.offset + page - 1) / page * page);
