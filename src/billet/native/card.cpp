@@ -42,7 +42,7 @@ Card::Card(const Config & config, const Share & plan, Counters & counters)
     const size_t table_bytes = 4 * size_t(config.experts) * hidden;
     bus.reserve(tokens * (width + size_t(config.experts) * sizeof(int32_t)),
                 pairs * (lands_rows * width + 4 * sizeof(int64_t)) + table_bytes + kScratchStep);
-    scratch_of(Batch::most_rows(config.ubatch) * (2 * width + 7 * hidden));
+    scratch_of(Batch::most_rows(config.ubatch) * (2 * width + 5 * hidden));
 }
 
 Batch Card::begin(const Chain & chain, int experts, bool with_rows) {

@@ -175,6 +175,9 @@ class Setting:
         nbytes = max(self.context.ubatch, 64) * row_bytes + (8 + self.threads) * MIB
         routers = len(self.weights.routed) * self.model.experts * self.model.n_embd
         nbytes += routers * 34 // 32  # in Q8_0
-        if self.cards or self.local_ids < self.model.experts:
+        if self.local_ids < self.model.experts:
             nbytes += self.store_scratch_bytes
-        return nbytes + len(self.cards) * self.staging_bytes
+        # Pinned for each card: a micro-batch's rows on their way down, and results on their way up.
+        rows = self.context.ubatch * (1 + self.model.experts_used)
+        pinned = 4 * rows * self.weights.expert_in + self.staging_bytes + 8 * MIB
+        return nbytes + len(self.cards) * pinned
