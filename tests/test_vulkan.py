@@ -54,7 +54,7 @@ def answers(server):
 
 @pytest.fixture(scope="module")
 def distances(vulkan_engine, tiny):
-    """The largest gap from stock on the same card, over stock's own from the CPU. 2 is the limit."""
+    """The largest gap from stock on the same card, over stock's own from the CPU."""
 
     @cache
     def stock(architecture, device):
