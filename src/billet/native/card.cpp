@@ -21,6 +21,8 @@ ggml_backend_dev_t device_named(const std::string & name) {
     throw std::runtime_error("cannot use the device " + name);
 }
 
+bool is_behind_rpc(ggml_backend_dev_t device) { return std::strncmp(ggml_backend_dev_name(device), "RPC", 3) == 0; }
+
 // It takes what a whole micro-batch needs, so that a card which is too full says so at load.
 Card::Card(const Config & config, const Share & plan, Counters & counters)
     : share(plan),

@@ -12,6 +12,7 @@ namespace billet {
 
 // Throws unless the engine has a device of that name.
 ggml_backend_dev_t device_named(const std::string & name);
+bool is_behind_rpc(ggml_backend_dev_t device);
 
 class Card {
 public:

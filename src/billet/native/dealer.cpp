@@ -112,7 +112,7 @@ ggml_status Dealer::compute(ggml_cgraph * graph, const Site & site) {
         } else {
             compute_apart(graph, local);
         }
-        if (local && !(chain && stays_on_card(graph, local->card.bus, claims_))) {
+        if (local && !(chain && site.reads_result && stays_on_card(graph, local->card.bus, claims_))) {
             local->card.bus.wait();
         }
     });

@@ -14,6 +14,7 @@ struct Site {
     Threads threads;
     std::optional<size_t> card;       // in Config::cards; without one, they lie in host memory
     ggml_backend_t stream = nullptr;  // the engine's, on that card
+    bool reads_result = false;        // where it lies; otherwise the scheduler copies it
 };
 
 // After one failure every call fails: a store may hold half an expert.

@@ -59,7 +59,10 @@ ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
         instance.site.threads.pool = engine_pool;
         return instance.plugin.dealer.compute(graph, instance.site);
     };
-    return new ggml_backend{&guid, calls, &front.compute_device, new Instance{plugin, {{}, front.card, stream}}};
+    const bool reads_result =
+        stream && ggml_backend_supports_buft(stream, ggml_backend_dev_buffer_type(&front.compute_device));
+    const Site site{{}, front.card, stream, reads_result};
+    return new ggml_backend{&guid, calls, &front.compute_device, new Instance{plugin, site}};
 }
 
 ggml_backend_buffer_t relabel(ggml_backend_buffer_t buffer, ggml_backend_buffer_type_t type) {
@@ -131,6 +134,10 @@ ggml_backend_device_i device_calls() {
     return calls;
 }
 
+ggml_backend_buffer_type_t real_type(ggml_backend_buffer_type_t alias) {
+    return reinterpret_cast<Front::CardType *>(alias)->real;
+}
+
 ggml_backend_buffer_type_t compute_type(ggml_backend_dev_t device) {
     Front & front = front_of(device);
     if (ggml_backend_dev_t card = card_of(front)) {
@@ -138,8 +145,15 @@ ggml_backend_buffer_type_t compute_type(ggml_backend_dev_t device) {
         if (!real) {
             alias = *(real = ggml_backend_dev_buffer_type(card));
             alias.iface.alloc_buffer = [](ggml_backend_buffer_type_t type, size_t size) {
-                return ggml_backend_buft_alloc_buffer(reinterpret_cast<Front::CardType *>(type)->real, size);
+                return ggml_backend_buft_alloc_buffer(real_type(type), size);
             };
+            // ggml-rpc sends a graph with all its ancestors, up to the nearest copy. Under another
+            // function for its name the type is a stranger's, so the server copies each result.
+            if (is_behind_rpc(card)) {
+                alias.iface.get_name = [](ggml_backend_buffer_type_t type) {
+                    return ggml_backend_buft_name(real_type(type));
+                };
+            }
         }
         return &alias;
     }

@@ -134,7 +134,7 @@ void Residency::queue(Move & move) {
 }
 
 void Residency::work() try {
-    const bool behind_rpc = store_.card.share.device.rfind("RPC", 0) == 0;
+    const bool behind_rpc = is_behind_rpc(store_.card.device);
     std::unique_lock lock(mutex_);
     while (true) {
         auto move = moves_.end();

@@ -106,8 +106,9 @@ def layer_time(
         times = *_side_by_side(load, card_s, one_s), terms.backend * rows_s
         if work.streams and batch.rows >= c.LEAST_STREAM_TOKENS:
             each_s = streamed_s(routed, card_s, host, wire)
-            if not terms.backend:  # the engine sends, and then computes
-                each_s = card_s + routed.expert_bytes / wire.rate + wire.latency_s
+            if not terms.backend:  # the engine sends and computes in turn, as fitted
+                sent = routed.expert_bytes + 2 * load.rows * terms.row_values * c.ACTIVATION_BYTES
+                each_s = card_s + sent / wire.rate + wire.latency_s / c.STAGED_EXPERTS
             streamed = load.needed * card_s, 0.0, load.off_card * (each_s - card_s)
             if not terms.backend or sum(streamed) < sum(times):  # the engine does not choose
                 times, one_s, on_host = streamed, each_s, 0.0
