@@ -90,6 +90,9 @@ def _corrected(placement: Placement, sizes: dict[str, DeviceSizes]) -> Correctio
     for_cards = placement.cards and can_hold(setting.cards) and backend_positions(placement)
     sharers = 2 if placement.uses_backend and not for_cards else 1
     on_host = sizes[HOST].scratch_bytes // sharers
+    # Where it does, its chains have a buffer of their own there, which the plan counts as staging.
+    on_card = max(on_cards, default=0)
+    least_on_card = max(0, on_card - setting.chain_bytes) if for_cards else on_card
     cache_range = cache, cache + len(sizes) * MIB
 
     def scratch_range(nbytes: int) -> tuple[int, int]:
@@ -99,7 +102,7 @@ def _corrected(placement: Placement, sizes: dict[str, DeviceSizes]) -> Correctio
     return Correction(
         _scaled(old.cache, setting.cache.nbytes, *cache_range),
         _scaled(
-            old.card_scratch, setting.scratch.card_bytes, *scratch_range(max(on_cards, default=0))
+            old.card_scratch, setting.scratch.card_bytes, least_on_card, scratch_range(on_card)[1]
         ),
         _scaled(old.host_scratch, host_scratch, *scratch_range(on_host)),
         checked=True,

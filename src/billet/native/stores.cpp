@@ -42,6 +42,7 @@ Stores::Stores(const Config & config, Counters & counters, Startup & startup)
     if (config.read_ahead) {
         lookahead = std::make_unique<Lookahead>(config, files, counters);
     }
+    arena->slots().withhold(counters.withheld_bytes);  // memory may be short at a wake
     fill();
     upkeep_ = std::make_unique<Upkeep>(arena->slots(), counters, startup, most_used());
 }

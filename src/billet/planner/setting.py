@@ -163,6 +163,12 @@ class Setting:
         pairs = self.context.ubatch * self.model.experts_used
         return 4 * pairs * (2 * self.weights.expert_in + 5 * self.weights.expert_hidden) + 8 * MIB
 
+    @property
+    def chain_bytes(self) -> int:
+        """The part of that which the engine sets aside on a card, for the chains' own tensors."""
+        width, hidden = self.weights.expert_in, self.weights.expert_hidden
+        return 4 * self.context.ubatch * self.model.experts_used * (width + 3 * hidden)
+
     @cached_property
     def staging_bytes(self) -> int:
         """The slots through which a prompt's experts pass on their way to a card, at either end."""

@@ -108,7 +108,8 @@ def govern(
                 warn("ArenaShrunk", f"Memory is short, so the arena has shrunk to {size}.")
             told_slots = counters.arena_slots
         at_least = machine.withheld_bytes == planned and available < least
-        stuck = settled and machine.withheld_bytes and (at_least or counters.arena_slots == slots)
+        # A sleeping server has no arena, so nothing answers for its slots.
+        stuck = settled and machine.withheld_bytes and at_least and counters.arena_bytes
         if stuck and not told_stuck:
             warn("MemoryShort", "Memory is short, and this arena cannot shrink. Close something.")
         told_stuck = bool(stuck or (told_stuck and machine.withheld_bytes))
