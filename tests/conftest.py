@@ -23,10 +23,13 @@ def engine():
 @pytest.fixture(scope="session")
 def vulkan_engine():
     """The real Vulkan engine. With GGML_VK_VISIBLE_DEVICES=0 its one card is Mesa's lavapipe."""
-    drivers = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    prefixes = os.environ.get("VULKAN_SDK", "/usr"), "/usr"
+    found = (path for at in prefixes for path in Path(at).glob("share/vulkan/icd.d/lvp_icd*.json"))
+    # Mesa 22, which gives version 1.1 here, crashes when the engine frees one of its buffers.
+    drivers = [path for path in found if '"api_version": "1.1.' not in path.read_text()]
     if not drivers:
-        pytest.skip("lavapipe is not installed (mesa-vulkan-drivers)")
-    os.environ["VK_ICD_FILENAMES"] = ":".join(map(str, drivers))  # a real card would be device 0
+        pytest.skip("there is no recent lavapipe; .ci/run installs one")
+    os.environ["VK_ICD_FILENAMES"] = str(drivers[0])  # a real card would be device 0
     try:
         return ensure_engine([], "vulkan")
     except (ToolkitMissing, ToolkitTooOld) as lack:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from billet.engine.devices import list_devices
+from billet.engine.sockets import reached
 from billet.joining.offer import ask_offer
 from tests.support.netns import FLAGS
 from tests.support.servers import billet_server, free_port, run_billet
@@ -75,11 +76,11 @@ def test_no_card_means_the_engine_for_the_cpu(engine, tiny, tmp_path, flags):
 def test_a_node_lends_the_device_that_it_names(vulkan_engine, engine):
     (device,) = list_devices(vulkan_engine).devices
     with billet_node("--gpu-api", "vulkan") as node:
-        card = ask_offer("node", node.endpoint).card
+        card = ask_offer("node", reached(node.endpoint)).card
         assert (card.name, card.memory_bytes) == (device.description, device.free_bytes)
         assert "-d Vulkan0 " in program_of(node)[1]
     with billet_node("--gpu-api", "vulkan", "-dev", "none") as node:
-        assert ask_offer("node", node.endpoint).card is None
+        assert ask_offer("node", reached(node.endpoint)).card is None
         folder, arguments = program_of(node)
         assert folder == str(engine.folder) and "-d CPU " in arguments
     for names, status in (("Vulkan1", 35), ("Vulkan0,Vulkan1", 3)):

@@ -36,6 +36,7 @@ from tests.support.servers import (
     rpc_server,
     run_billet,
     stock_server,
+    wait_asleep,
 )
 
 
@@ -391,3 +392,15 @@ def test_the_weight_cache_drops_a_file_that_may_be_cut(tmp_path, monkeypatch):
         assert not files.exists()
     with weight_cache.weight_cache(0) as cache:
         assert cache is None
+
+
+def test_a_sleeping_server_keeps_its_node(engine, model, expected):
+    with rpc_server(engine) as endpoint:
+        flags = "--rpc", endpoint, "--local-share", "1/2", "--", "--sleep-idle-seconds", 1
+        with billet_server("-m", model, *FLAGS, *flags) as server:
+            wait_asleep(server)
+            with pytest.raises(Refusal) as busy:  # it serves one client, and that is still ours
+                check_server(endpoint, endpoint)
+            assert busy.value.name == "NodeBusy"
+            assert server.log_probabilities(PROMPT, 8) == expected
+            assert "NodeLost" not in server.log

@@ -22,7 +22,7 @@ from billet.options import make_request
 from billet.storage import cache_dir
 from tests.support.adapters import write_adapter
 from tests.support.models import write_projector
-from tests.support.servers import Served, billet_server, free_port, run_billet
+from tests.support.servers import Served, billet_server, free_port, run_billet, wait_asleep
 
 FITS = ("-c", 256, "-dev", "none")
 PAGED = (*FITS, "--arena", "2MB")
@@ -54,10 +54,6 @@ def answer(server):
 def wait_until(condition):
     while not condition():
         time.sleep(0.05)
-
-
-def wait_asleep(server):
-    wait_until(lambda: requests.get(f"{server.url}/props", timeout=60).json()["is_sleeping"])
 
 
 def llama_of(server):

@@ -12,9 +12,12 @@ from billet.engine import settings
 from billet.engine.devices import server_environment
 from billet.engine.flags import all_flags
 from billet.engine.settings import read_settings
+from billet.model.shards import read_model
 from billet.options import make_request
+from billet.planner.plan import make_plan
 from billet.refusals import BadOption
 from tests.support.adapters import write_adapter
+from tests.support.models import machine
 from tests.support.servers import billet_server, refusal_of
 
 PAGED = ("-c", 256, "--arena", "2MB", "-dev", "none")
@@ -160,3 +163,26 @@ def test_the_systems_config_ini_is_refused_where_it_would_win(config):
         system.write_text(line)
         with pytest.raises(BadOption, match=re.escape(str(system))):
             read_settings([])
+
+
+@pytest.mark.parametrize(
+    ("flags", "option"),
+    [
+        ("-np 2 -- -b 1", "-b"),
+        ("-ctv q8_0 -- -fa off", "-fa"),
+        ("-- --control-vector absent.gguf", "--control-vector"),
+        ("-- --lora-scaled absent.gguf:1", "--lora-scaled"),
+    ],
+)
+def test_what_the_engine_would_end_on_is_refused(tiny, flags, option):
+    error = refusal_of("-m", tiny("mimo2"), *PAGED, *flags.split())
+    assert (error["name"], error["option"]) == ("BadOption", option)
+
+
+def test_a_long_draft_from_ngrams_is_counted(sparse, config):
+    def need(*extra):
+        request = read_settings(extra).planned(make_request(spec_type="ngram-mod", ctx_size=4096))
+        return make_plan(model, machine(200 * 10**9), request).floor_bytes
+
+    model = read_model(sparse("qwen3.6"))
+    assert need("--spec-ngram-mod-n-max", "1024") - need() >= (1024 - 64) * 4 * model.vocab_size

@@ -25,7 +25,6 @@ from tests.support.servers import billet_server, stock_server
 
 ARCHITECTURES = ("gpt-oss", "qwen35moe", "mimo2")
 FLAGS = ("-c", 256, "-np", 1, "-ub", 64, "-t", 2, "-nr", "--cache-ram", 0)
-NO_FLASH = ("-fa", "off")  # Mesa 22 crashes in the engine's own flash attention, from 32 tokens
 OPTIONS = {"ctx_size": 256, "parallel": 1, "ubatch_size": 64, "no_repack": True, "cache_ram": 0}
 TOKENS = random.Random(1).choices(range(3, 100), k=76)
 ROW_BYTES = 256 * 4
@@ -59,7 +58,7 @@ def distances(vulkan_engine, tiny):
     @cache
     def stock(architecture, device):
         flags = ("-m", tiny(architecture, scales=True), *FLAGS, "-dev", device, "-ngl", 99)
-        with stock_server(vulkan_engine, *flags, *NO_FLASH) as server:
+        with stock_server(vulkan_engine, *flags) as server:
             return answers(server)
 
     def of(architecture, ours):
@@ -86,7 +85,7 @@ def serving(path, folder, *flags, ids=None, **options):
     else:
         write(8 * 10**9, f'memory = "{floor + ids * id_bytes}B"')
     flags = ("--gpu-api", "vulkan", "--machine", machine, "--residency", "off", *flags)
-    with billet_server("-m", path, *FLAGS, *flags, "--", *NO_FLASH, **options) as server:
+    with billet_server("-m", path, *FLAGS, *flags, **options) as server:
         yield server
 
 
@@ -203,7 +202,7 @@ def faults(vulkan_engine, tmp_path_factory):
 @pytest.mark.parametrize("fault", ["held", "streamed", "abort", "in place"])
 def test_a_way_that_fails_the_check_is_not_used(tiny, distances, faults, tmp_path, fault):
     path, way = tiny("gpt-oss", scales=True), fault.replace("abort", "streamed")
-    environment = os.environ | {"LD_PRELOAD": str(faults), "PLANTED_FAULT": fault}
+    environment = os.environ | {"LD_PRELOAD": str(faults), "VK_PLANTED_FAULT": fault}
     ids = None if way == "in place" else 9
     with serving(path, tmp_path, *small_arena(path), ids=ids, env=environment) as server:
         assert max(distances("gpt-oss", answers(server))) <= 2
@@ -236,9 +235,19 @@ def test_a_pass_is_remembered_until_the_driver_is_set_up_otherwise(tiny, tmp_pat
 
 @pytest.mark.parametrize("whose", ["engine", "backend"])
 def test_a_card_that_runs_out_of_memory_is_named(tiny, faults, tmp_path, whose):
-    variables = {"LD_PRELOAD": str(faults), "PLANTED_FAULT": f"no room for the {whose}"}
+    variables = {"LD_PRELOAD": str(faults), "VK_PLANTED_FAULT": f"no room for the {whose}"}
     options = {"ids": 5, "wait": False, "env": os.environ | variables}
     with serving(tiny("gpt-oss", scales=True), tmp_path, **options) as server:
         assert server.process.wait() == CardOutOfMemory.status
         error = json.loads(server.process.stdout.readlines()[-1])["error"]
     assert "Vulkan0" in error["message"] and "--card-budget" in error["remedy"]
+
+
+def test_a_card_that_gets_whole_layers_wrong_computes_no_expert(tiny, distances, faults, tmp_path):
+    environment = os.environ | {"LD_PRELOAD": str(faults), "VK_PLANTED_FAULT": "whole-layer"}
+    with serving(tiny("gpt-oss", scales=True), tmp_path, ids=9, env=environment) as server:
+        assert max(distances("gpt-oss", answers(server))) <= 2
+        (engine,) = psutil.Process(server.process.pid).children()
+        assert "--no-op-offload" in engine.cmdline()
+    assert "failed the check of whole-layer experts" in server.plan["warnings"][0]
+    assert server.plan["cards"][0]["ids"] == [0, 0]

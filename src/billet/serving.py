@@ -280,6 +280,12 @@ def _within_batch(engine: Engine, job: Job, machine: Machine, folder: Path) -> P
     """The checked plan, whose micro-batch is no larger than the user's -b."""
     batch, sizing = job.settings.batch, job.settings.sizing
     plan = checked_plan(engine, job.model, machine, job.request, folder, sizing)
+    if batch and batch < plan.slots:  # the engine would abort
+        raise BadOption(
+            f"-b {batch} is less than the plan's {plan.slots} slots.",
+            f"Give -b {plan.slots} or more, or fewer slots with -np.",
+            option="-b",
+        )
     if batch and batch < plan.context.ubatch:
         request = replace(job.request, ubatch_size=batch)
         return checked_plan(engine, job.model, machine, request, folder, sizing)

@@ -1,4 +1,5 @@
-// Preloaded, this plants the fault that PLANTED_FAULT names in a card. Stock's own calls pass.
+// Preloaded, this plants the fault that VK_PLANTED_FAULT names in a card. The prefix
+// makes it one of the driver's variables, so that no pass is remembered from another fault.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -10,12 +11,12 @@
 
 #define REAL(function) ((__typeof__(&function)) dlsym(RTLD_NEXT, #function))
 
-static bool planted(const char * fault) { return strcmp(getenv("PLANTED_FAULT"), fault) == 0; }
+static bool planted(const char * fault) { return strcmp(getenv("VK_PLANTED_FAULT"), fault) == 0; }
 
-// The card loses what is written to a stack that has only some of a layer's 16 experts.
+// The card loses what is written to a stack: of the seven or nine experts that it holds, or of any.
 void ggml_backend_tensor_set(struct ggml_tensor * tensor, const void * data, size_t offset, size_t size) {
-    if (planted("held") && strstr(tensor->name, "down_exps.weight") && tensor->ne[2] < 16 &&
-        !ggml_backend_buffer_is_host(tensor->buffer)) {
+    const bool loses = planted("whole-layer") || (planted("held") && tensor->ne[2] < 10);
+    if (loses && strstr(tensor->name, "down_exps.weight") && !ggml_backend_buffer_is_host(tensor->buffer)) {
         ggml_backend_tensor_memset(tensor, 0, offset, size);
     } else {
         REAL(ggml_backend_tensor_set)(tensor, data, offset, size);

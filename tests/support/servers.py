@@ -166,3 +166,7 @@ def _wait(served, answers):
         except OSError:
             pass
         time.sleep(0.05)
+
+
+def wait_asleep(served):
+    _wait(served, lambda: requests.get(f"{served.url}/props", timeout=60).json()["is_sleeping"])

@@ -29,6 +29,7 @@ _TIMEOUT_SECONDS = 300  # a driver may compile its kernels first
 _PREFIXES = ("GGML_", "CUDA_", "HIP_", "HSA_", "ROCR_", "VK_", "RADV_", "MESA_", "LD_", "DYLD_")
 _INSTEAD = {
     Way.HELD: "The cards take whole layers, and the CPU computes the rest.",
+    Way.WHOLE: "The CPU computes every expert.",
     Way.STREAMED: "The CPU computes the arena's experts for prompts too.",
     Way.IN_PLACE: "It computes only experts that are copied to it.",
 }
@@ -58,10 +59,12 @@ def first_failure(
     config, path = backend_config(placement, devices, folder / "check", {}), folder / "check.json"
     biased = any(tensor.name.endswith("_exps.bias") for tensor in placement.setting.model.tensors)
     replace_json(path, config)
-    for number, share in enumerate(config["cards"]):
+
+    def failure_of(number: int, planned: list[Way]) -> Failure | None:
+        share = config["cards"][number]
         card = cards[share["device"]]
         facts = engine.native.parts[-2:], listing.driver, biased, _layouts(config, share)
-        marks = {way: _mark(card, way, facts) for way in _ways(share)}
+        marks = {way: _mark(card, way, facts) for way in planned}
         ways = [way for way, mark in marks.items() if not mark.exists()]
         arguments = str(path), str(number), reached(card.rpc) if card.rpc else "", f"{biased:d}"
         for way, outcome in _outcomes(engine, arguments, ways):
@@ -71,7 +74,15 @@ def first_failure(
                 with suppress(OSError):  # it is then checked again
                     marks[way].parent.mkdir(parents=True, exist_ok=True)
                     marks[way].touch()
-    return None
+        return None
+
+    failures = (failure_of(number, _ways(share)) for number, share in enumerate(config["cards"]))
+    failure = next(filter(None, failures), None)
+    if not (failure and failure.way is Way.HELD):
+        return failure
+    # Whole layers would take its place, and they have the same kernels.
+    failures = (failure_of(number, [Way.WHOLE]) for number in range(len(config["cards"])))
+    return next(filter(None, failures), failure)
 
 
 def without_way(machine: Machine, failure: Failure) -> Machine:

@@ -88,7 +88,10 @@ def _around(
             **refusal.figures,
             claimed_bytes=untouched,
         ) from refusal
-    return plan if plan.request.host_room else replace(plan, notes=(*plan.notes, note))
+    fits_anyway = plan.placement.host.need_bytes <= node.host.available_bytes
+    if plan.request.host_room and fits_anyway:
+        return plan
+    return replace(plan, notes=(*plan.notes, note))
 
 
 def _left_of(card: Card, claims: list[_Claim]) -> Card:

@@ -122,7 +122,7 @@ def from_config(path: Path) -> Iterator[Given]:
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := re.split("[;#]", line)[0].strip()):
             continue
-        if not (found := _INI_LINE.fullmatch(line)):
+        if "\0" in line or not (found := _INI_LINE.fullmatch(line)):
             message = f"Line {number} of {path} is neither `key = value` nor `[section]`."
             raise BadOption(message, "Correct it, or remove it.", path=str(path))
         if found["section"]:

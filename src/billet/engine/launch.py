@@ -15,6 +15,7 @@ from billet.planner.host import BATCH
 from billet.planner.placement import Placement
 from billet.planner.request import MTP
 from billet.planner.setting import Setting
+from billet.planner.ways import can_compute
 from billet.storage import replace_json
 from billet.units import MIB
 
@@ -62,6 +63,7 @@ def prepare_launch(
         *["-nr"] * setting.request.no_repack,
         *_device_arguments(placement, devices),
         *extra,
+        *["--no-op-offload"] * (not can_compute(setting.cards)),
     ]
     launch = Launch(sizing, _serving_arguments(placement, devices), environment)
     return launch.on_held_files(counters.parent)

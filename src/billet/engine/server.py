@@ -45,7 +45,7 @@ _POLL_SECONDS = 0.05
 _WATCH_SECONDS = 0.25
 _CARD_FULL = re.compile(
     r"(failed|unable) to allocate (CUDA|ROCm|Vulkan|MTL|RPC)\d\S* buffer( of size \d+)?"
-    r"|(CUDA|ROCm) error: out of memory"
+    r"|(CUDA|ROCm) error: out of memory|ErrorOutOfDeviceMemory|Insufficient Memory"
 )
 
 
@@ -134,6 +134,8 @@ class Server:
                 )
             if counters.card_full:
                 raise _card_out_of_memory(counters.failure)
+            if full := _CARD_FULL.search(f"{counters.failure} {''.join(self._log.copy())}"):
+                raise _card_out_of_memory(full[0])
             raise EngineFailed(
                 f"The backend failed: {counters.failure}.", "The log of `billet serve` has more."
             )

@@ -37,7 +37,20 @@ _PLANNED_KEYS = (
     *("general.architecture", ".block_count", ".nextn_predict_layers"),
     *(".expert_count", ".expert_used_count"),
 )
-_MOST_DRAFT_TOKENS = 256
+_NGRAM_LENGTHS = (
+    *("--spec-ngram-mod-n-max", "--spec-ngram-simple-size-m"),
+    *("--spec-ngram-map-k-size-m", "--spec-ngram-map-k4v-size-m"),
+)
+_IMAGE_TOKENS = ("--image-min-tokens", "--image-max-tokens")
+# The least and the most of each number that a plan reads.
+_COUNTS = {
+    "--batch-size": (1, 2**31 - 1),
+    "--spec-draft-n-max": (1, 256),
+    **dict.fromkeys(_NGRAM_LENGTHS, (0, 1024)),
+    **dict.fromkeys(_IMAGE_TOKENS, (-1, 2**20)),
+}
+_UNQUANTIZED = ("f32", "f16", "bf16")
+_OFF = ("off", "disabled", "false", "0")
 
 
 @dataclass(frozen=True)
@@ -82,11 +95,25 @@ class Settings:
 
     def planned(self, request: Request) -> Request:
         """`request`, with what these settings add to a plan."""
+        for each in self.of(*_FILES):
+            if missing := next((path for path, _ in _files(each) if not path.is_file()), None):
+                raise each.refusal(f"names {missing}, which is no file", "Correct the path.")
+        if self.value("--flash-attn") in _OFF and request.cache_type_v not in _UNQUANTIZED:
+            raise self.of("--flash-attn")[-1].refusal(
+                f"is off, and -ctv {request.cache_type_v} needs it", "Leave one of them out."
+            )
+        request = replace(
+            request,
+            ngram_tokens=max(int(self.value(name) or 0) for name in _NGRAM_LENGTHS),
+            image_tokens=max(0, *(int(self.value(name) or 0) for name in _IMAGE_TOKENS)),
+        )
         paths = (path for each in self.of(*_ADAPTERS) for path, _ in _files(each))
         request = replace(request, adapters=tuple(map(read_model, paths)))
         if tokens := self.value("--spec-draft-n-max"):
             request = replace(request, draft_tokens=int(tokens))
         if self.batch and self.batch < (request.ubatch_size or Context.ubatch):
+            if request.ubatch_size:
+                warn_once(f"-ub {request.ubatch_size} runs as -ub {self.batch}, which -b allows.")
             request = replace(request, ubatch_size=self.batch)  # as the engine would lower it
         return request
 
@@ -146,10 +173,12 @@ def _check(given: Given) -> None:
     name, value = given.flag.name, "".join(given.values)
     if _is_refused(given):
         raise given.refusal("cannot be served as planned", f"Remove it. {given.flag.remedy}")
-    if name in ("--batch-size", "--spec-draft-n-max"):
-        most = _MOST_DRAFT_TOKENS if name == "--spec-draft-n-max" else 2**31 - 1
-        if not (re.fullmatch("[0-9]{1,10}", value) and 1 <= int(value) <= most):
-            raise given.refusal(f"is {value!r}", f"Give a whole number from 1 to {most:,}.")
+    if name in _COUNTS:
+        least, most = _COUNTS[name]
+        if not (re.fullmatch("-?[0-9]{1,10}", value) and least <= int(value) <= most):
+            raise given.refusal(f"is {value!r}", f"Give a whole number from {least} to {most:,}.")
+    if name in ("--fit-target", "--fit-ctx"):
+        warn_once(f"{given.written} binds only stock's --fit. Use --card-budget and -c.")
     if name in ("--spec-draft-type-k", "--spec-draft-type-v") and value == "f32":
         raise given.refusal("takes more than the plan counts", "Give f16 or a smaller type.")
     if name == "--override-kv":

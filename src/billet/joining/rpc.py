@@ -94,7 +94,8 @@ def check_server(name: str, endpoint: str) -> None:
     except OSError as error:
         raise NodeUnreachable(
             f"Cannot reach {name}: {error.strerror or error}.",
-            "Start `billet node --host ADDRESS` there, or restart it, and check the firewall.",
+            "Start `billet node` there, or restart it. On another machine it needs --host ADDRESS "
+            "and a way through the firewall; --node needs neither.",
             node=name,
         ) from error
     if version != PROTOCOL:

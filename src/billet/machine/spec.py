@@ -43,11 +43,12 @@ GPU_APIS = ("cuda", "hip", "vulkan", "metal", "none")  # the values of --gpu-api
 
 
 class Way(StrEnum):
-    """How a card computes experts that are placed by id."""
+    """How a card computes experts."""
 
     HELD = "held"  # from its own memory
     STREAMED = "streamed"  # copied from the arena for one batch
     IN_PLACE = "in place"  # from the arena itself
+    WHOLE = "whole-layer"  # as in stock llama.cpp, without billet's backend
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Context:
     mtp: bool = False  # the file's own MTP layer drafts
     spec_types: tuple[str, ...] = ()  # the kinds of drafting that the user asked for
     draft_tokens: int = 3  # in a model's draft
+    ngram_tokens: int = 0  # in a draft from n-grams, if that is more than the engine's default
 
     @property
     def rollback_tokens(self) -> int:
@@ -36,4 +37,5 @@ class Context:
     @property
     def longest_draft(self) -> int:
         lengths = [_NGRAM_TOKENS.get(kind, self.draft_tokens) for kind in self.spec_types]
-        return max([self.draft_tokens * self.mtp, *lengths])
+        from_ngrams = any(kind in _NGRAM_TOKENS for kind in self.spec_types)
+        return max([self.draft_tokens * self.mtp, self.ngram_tokens * from_ngrams, *lengths])

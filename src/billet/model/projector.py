@@ -23,19 +23,20 @@ _CHANNELS = 3
 _MASK_BYTES = 6  # a window mask, in f32 and again in f16
 
 
-def projector_scratch_bytes(projector: Model) -> int:
+def projector_scratch_bytes(projector: Model, image_tokens: int = 0) -> int:
     """An upper estimate of the compute buffers for the largest image and piece of audio.
 
-    It assumes flash attention, the engine's default, so no matrix of scores is held.
+    It assumes flash attention, the engine's default, so no matrix of scores is held. `image_tokens`
+    may raise the encoder's own limit.
     """
-    return _vision_bytes(projector) + _audio_bytes(projector)
+    return _vision_bytes(projector, image_tokens) + _audio_bytes(projector)
 
 
-def _vision_bytes(projector: Model) -> int:
+def _vision_bytes(projector: Model, image_tokens: int) -> int:
     patch = projector.count("vision.patch_size", 0)
     if not patch:
         return 0
-    patches, merge = _largest_image(projector, patch)
+    patches, merge = _largest_image(projector, patch, image_tokens)
     pixels = 2 * _CHANNELS * patch**2  # the image, and its copy cut into patches
     # Some encoders also hand on the output of earlier blocks, and join the parts one by one.
     taps = projector.metadata.get("clip.vision.is_deepstack_layers")
@@ -46,7 +47,7 @@ def _vision_bytes(projector: Model) -> int:
     return nbytes + (patches**2 * _MASK_BYTES if windowed else 0)
 
 
-def _largest_image(projector: Model, patch: int) -> tuple[int, int]:
+def _largest_image(projector: Model, patch: int, image_tokens: int) -> tuple[int, int]:
     """Its patches, and how many of them on a side become one token."""
     kind = str(projector.metadata.get("clip.projector_type", "mlp"))
     kind = str(projector.metadata.get("clip.vision.projector_type", kind))
@@ -57,7 +58,7 @@ def _largest_image(projector: Model, patch: int) -> tuple[int, int]:
     merge = projector.count("vision.projector.scale_factor", merge)
     merge = max(1, projector.count("vision.spatial_merge_size", merge))
     stated = projector.count("vision.image_max_pixels", 0) // patch**2
-    return max(square, stated, tokens * merge**2), merge
+    return max(square, stated, max(tokens, image_tokens) * merge**2), merge
 
 
 def _audio_bytes(projector: Model) -> int:

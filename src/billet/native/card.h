@@ -28,7 +28,7 @@ public:
     void share_with_host(Batch & batch, int64_t rows);
 
     // Queues parts that have the same number of slots. `held` has the expert in each slot of the
-    // layer's own stacks, or is null for slots that serve once.
+    // layer's own stacks, or is null for any other run of slots.
     void compute(const Batch & batch, std::vector<Part> parts, const std::vector<int> * held);
 
     // Queues the rows that were computed elsewhere.

@@ -47,7 +47,7 @@ Config trial_config(const Config & served, const Layer & layer, const std::strin
     config.experts_used = std::min(kUsed, config.experts);
     config.ubatch = kMostTokens;
     config.layers = {shortened(layer)};
-    config.pools = {{size_t(way == "in place" ? 4 : config.experts), 0}};
+    config.pools = {{16, 0}};  // so that the pieces which a card maps have more than one slot
     for (const Stack & stack : config.layers[0].stacks) {
         config.pools[0].slot_bytes += blocks_for(stack.expert_bytes);
     }
@@ -65,7 +65,9 @@ Config trial_config(const Config & served, const Layer & layer, const std::strin
 // One layer behind the backend, and the same in plain memory.
 class Trial {
 public:
-    Trial(const Config & config, bool has_biases) : plugin_(config), card_(device_named(config.cards[0].device)) {
+    // With `whole`, the card has the layer as the engine would give it, and the backend has no part.
+    Trial(const Config & config, bool has_biases, bool whole)
+        : plugin_(config), card_(device_named(config.cards[0].device)), whole_(whole) {
         load_weights(has_biases);
         stream_.reset(ggml_backend_dev_init(card_, nullptr));
         front_.reset(ggml_backend_dev_init(&plugin_.fronts[0].device, nullptr));
@@ -113,18 +115,23 @@ private:
     void load_weights(bool has_biases) {
         const Config & config = plugin_.config;
         const auto & stacks = config.layers[0].stacks;
-        const size_t bytes = config.layers[0].expert_bytes() * size_t(config.experts);
-        unread_ = std::make_unique<Pages>(bytes + stacks.size() * kBlock);
-        ours_.reset(ggml_backend_dev_buffer_from_host_ptr(&plugin_.fronts[0].device, unread_->data, unread_->size, 0));
+        const size_t bytes = config.layers[0].expert_bytes() * size_t(config.experts) + 2 * stacks.size() * kBlock;
+        if (whole_) {
+            ours_ = new_buffer(ggml_backend_dev_buffer_type(card_), bytes);
+            ggml_backend_buffer_clear(ours_.get(), 0);
+        } else {
+            unread_ = std::make_unique<Pages>(bytes);
+            ours_.reset(ggml_backend_dev_buffer_from_host_ptr(&plugin_.fronts[0].device, unread_->data, bytes, 0));
+        }
         ggml_context * c = weights_.get();
-        char * at = unread_->data;
+        char * at = start_of(ours_).data;
         for (const Stack & stack : stacks) {
             for (auto & list : stacks_) {
                 list.push_back(ggml_new_tensor_3d(c, ggml_type(stack.type), stack.columns, stack.rows, config.experts));
                 ggml_set_name(list.back(), stack.name.c_str());
             }
             ggml_backend_tensor_alloc(ours_.get(), stacks_[true].back(), at);
-            at += GGML_PAD(ggml_nbytes(stacks_[true].back()), kBlock);
+            at += blocks_for(ggml_nbytes(stacks_[true].back()));
             const bool biased = has_biases && !is_down(stack.name);
             biases_.push_back(biased ? ggml_new_tensor_2d(c, GGML_TYPE_F32, stack.rows, config.experts) : nullptr);
             first_ = is_down(stack.name) ? first_ : biases_.size() - 1;
@@ -137,7 +144,9 @@ private:
             const size_t size = ggml_nbytes(stacks_[false][i]);
             const Pages blocks(blocks_for(size));
             ModelFile(config.files.at(stacks[i].file)).read(stacks[i].offset, size, blocks.data);
-            ggml_backend_tensor_set(stacks_[false][i], blocks.data + stacks[i].offset % kBlock, 0, size);
+            for (int side = 0; side <= int(whole_); side++) {
+                ggml_backend_tensor_set(stacks_[side][i], blocks.data + stacks[i].offset % kBlock, 0, size);
+            }
             if (ggml_tensor * bias = biases_[i]) {
                 ggml_backend_tensor_set(bias, normal(size_t(ggml_nelements(bias)), 0.2f).data(), 0, ggml_nbytes(bias));
             }
@@ -181,6 +190,11 @@ private:
         ggml_cgraph * graph = ggml_new_graph(c);
         ggml_build_forward_expand(graph, result);
 
+        for (int i = 0; ours && whole_ && i < ggml_graph_n_nodes(graph); i++) {
+            if (!ggml_backend_dev_supports_op(card_, ggml_graph_node(graph, i))) {
+                throw std::runtime_error("it has no kernel for these experts");
+            }
+        }
         ggml_backend_sched_reset(schedulers_[ours].get());
         if (ggml_backend_sched_graph_compute(schedulers_[ours].get(), graph) != GGML_STATUS_SUCCESS) {
             throw std::runtime_error(plugin_.counters->failed ? plugin_.counters->failure : "it failed to compute");
@@ -192,6 +206,7 @@ private:
 
     Plugin plugin_;
     ggml_backend_dev_t card_;
+    const bool whole_;
     std::mt19937 random_{1};
     std::normal_distribution<float> normal_;
     double most_error_ = kMostError;
@@ -214,7 +229,7 @@ void check(const Config & served, const Share & card, bool has_biases, const std
             continue;
         }
         seen.push_back(&layer);
-        Trial trial(trial_config(served, layer, card.device, way), has_biases);
+        Trial trial(trial_config(served, layer, card.device, way), has_biases && way != "whole-layer", way == "whole-layer");
         trial.compare(kMostTokens);
         // CUDA records a graph at its second use, and replays it from the third.
         for (int step = 0; way != "streamed" && step < 8; step++) {

@@ -1,7 +1,9 @@
 #include "dealer.h"
 
 #include <ggml-impl.h>
+#include <ggml-rpc.h>
 
+#include "streams.h"
 #include "timeline.h"
 
 namespace billet {
@@ -76,6 +78,16 @@ bool Dealer::load() {
     return guarded([&] {
         if (!stores_) {
             stores_ = std::make_unique<Stores>(config_, counters_, startup_);
+        }
+        if (links_.empty()) {
+            for (const Share & remote : config_.remotes) {
+                links_.emplace_back(ggml_backend_rpc_init(remote.device.c_str(), 0));
+            }
+            for (const LocalCard & local : stores_->cards) {
+                if (is_behind_rpc(local.card.device)) {
+                    links_.push_back(own_stream(local.card.device));
+                }
+            }
         }
     });
 }

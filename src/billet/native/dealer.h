@@ -55,6 +55,7 @@ private:
     Counters & counters_;
     Startup startup_;
     std::mutex mutex_;  // a draft's context shares the stores
+    std::vector<ggml_backend_ptr> links_;  // keep ggml-rpc's connections open while the engine sleeps
     std::unique_ptr<Stores> stores_;
     std::map<std::vector<int64_t>, int64_t> kinds_;  // of chains, by signature
     std::vector<std::vector<char>> spare_;

@@ -79,17 +79,35 @@ void DeviceStore::load(const std::deque<ModelFile> & files) {
 CardStore::CardStore(const Config & config, Card & of, Counters & counters)
     : DeviceStore(config, of.share, of.bus.type, counters, Counters::Cell::kCard), card(of) {}
 
+// A card sizes its tiles by the rows that a slot has on average. So each call of a prompt gets only
+// the run of slots that it uses, if any slot is a place where a tensor may start.
 void CardStore::start(const Batch & batch, const std::vector<const Group *> & groups) {
     const size_t layer = batch.chain.layer;
-    for (auto group = groups.begin(); group != groups.end();) {
+    const Shelf & stacks = shelf(layer);
+    const bool narrows = batch.tokens > Batch::kFewTokens && std::all_of(stacks.begin(), stacks.end(), [&](auto * stack) {
+        return stack->nb[2] % ggml_backend_buft_get_alignment(card.bus.type) == 0;
+    });
+    std::vector<std::pair<int, const Group *>> by_slot;
+    for (const Group * group : groups) {
+        by_slot.emplace_back(slot(layer, group->expert), group);
+    }
+    std::sort(by_slot.begin(), by_slot.end());
+    for (auto next = by_slot.begin(); next != by_slot.end();) {
         Part part = empty_part(layer);
+        const int first = narrows ? next->first : 0;
         size_t rows = 0;
         do {
-            rows += (*group)->pairs.size();
-            part.groups.emplace_back(*group, slot(layer, (*group)->expert));
-        } while (++group != groups.end() && rows + (*group)->pairs.size() <= batch.most_rows());
+            rows += next->second->pairs.size();
+            part.groups.emplace_back(next->second, next->first - first);
+        } while (++next != by_slot.end() && rows + next->second->pairs.size() <= batch.most_rows());
+        if (narrows) {
+            part.slots = part.groups.back().second + 1;
+            for (size_t i = 0; i < stacks.size(); i++) {
+                part.stacks[i] = part.stacks[i] + size_t(first) * stacks[i]->nb[2];
+            }
+        }
         counters_.card_pairs += rows;
-        card.compute(batch, {std::move(part)}, &experts(layer));
+        card.compute(batch, {std::move(part)}, narrows ? nullptr : &experts(layer));
     }
 }
 

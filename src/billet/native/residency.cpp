@@ -27,11 +27,13 @@ double uses_at(double score, size_t step) { return std::exp(score + double(step)
 
 }  // namespace
 
-Residency::Residency(const Config & config, CardStore & store, Slots & slots, Counters & counters)
+Residency::Residency(const Config & config, CardStore & store, Slots & slots, Counters & counters,
+                     size_t & under_way)
     : config_(config),
       store_(store),
       slots_(slots),
       counters_(counters),
+      under_way_(under_way),
       scores_(config.layers.size() * config.experts, kNeverUsed) {
     for (size_t layer = 0; layer < config.layers.size(); layer++) {
         const std::vector<float> & usage = config.layers[layer].usage;
@@ -69,6 +71,7 @@ void Residency::advance(const Batch & batch, size_t step) {
             store_.assign(move->layer, move->slot, move->hot);
             slots_.forget(move->layer, move->hot);
             counters_.moves++;
+            under_way_--;
             move = moves_.erase(move);
             continue;
         }
@@ -89,7 +92,7 @@ bool Residency::has_room_for_a_move(size_t layer) const {
         return false;
     }
     const size_t most = std::clamp<size_t>(config_.pools[size_t(pool)].least_slots / 2, 1, kMostMoves);
-    return moves_.size() < most &&
+    return under_way_ < most &&
            std::none_of(moves_.begin(), moves_.end(), [&](const Move & move) { return move.layer == layer; });
 }
 
@@ -117,9 +120,10 @@ void Residency::begin(const Batch & batch, size_t step) {
     // An arena that pages would evict the cold one again, or reads it when it is next used. One
     // that holds every expert has a single slot to spare, which an earlier move may have.
     const bool is_coming = config_.preload && slots_.fill(layer, cold, Urgency::Warm);
-    if (config_.preload && !is_coming && !moves_.empty()) {
+    if (config_.preload && !is_coming && under_way_) {
         return slots_.release(layer, hot);
     }
+    under_way_++;
     Move & move = moves_.emplace_back(Move{layer, hot, cold, store_.slot(layer, cold)});
     if (!is_coming) {
         queue(move);

@@ -17,7 +17,8 @@ namespace billet {
 
 class Residency {
 public:
-    Residency(const Config & config, CardStore & store, Slots & slots, Counters & counters);
+    // `under_way` counts the moves of all cards, which share the arena.
+    Residency(const Config & config, CardStore & store, Slots & slots, Counters & counters, size_t & under_way);
     ~Residency();  // waits for the transfer under way
 
     void note_uses(const Batch & batch, size_t step);
@@ -45,6 +46,7 @@ private:
     CardStore & store_;
     Slots & slots_;
     Counters & counters_;
+    size_t & under_way_;
     std::vector<double> scores_;
     std::mutex mutex_;
     std::condition_variable has_work_;

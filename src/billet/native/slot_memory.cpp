@@ -52,7 +52,8 @@ SlotMemory::Piece SlotMemory::map(size_t bytes) const {
         const auto base = uintptr_t(ggml_backend_buffer_get_base(piece.buffer.get()));
         piece.data = reinterpret_cast<char *>(GGML_PAD(base, kBlock));
     }
-    if (!piece.buffer) {
+    if (!piece.buffer || !piece.buffer->context) {  // Metal fails with a buffer that cannot be freed
+        static_cast<void>(piece.buffer.release());
         return {};
     }
     ggml_backend_buffer_set_usage(piece.buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);

@@ -38,23 +38,23 @@ Staging::~Staging() { ggml_backend_synchronize(stream_.get()); }
 void Staging::begin() {
     if (sides_[0].is_busy || sides_[1].is_busy) {
         for (Side & side : sides_) {
-            wait_for(side);
+            if (std::exchange(side.is_busy, false)) {
+                ggml_backend_event_synchronize(side.computed.get());
+                ggml_backend_event_synchronize(side.uploaded.get());
+            }
         }
         ggml_backend_synchronize(stream_.get());
     }
 }
 
-void Staging::wait_for(Side & side) {
-    if (std::exchange(side.is_busy, false)) {
-        ggml_backend_event_synchronize(side.computed.get());
-        ggml_backend_event_synchronize(side.uploaded.get());
-    }
-}
-
 void Staging::compute(const Batch & batch, const std::vector<HostExpert> & experts, Cpu & cpu) {
     Side & side = sides_[turn_++ % sides_.size()];
-    counters_.waits += side.is_busy;
-    wait_for(side);
+    const auto wait_for = [&](const ggml_backend_event_ptr & event) {
+        if (side.is_busy) {
+            ggml_backend_event_synchronize(event.get());
+            counters_.waits++;
+        }
+    };
 
     const Shelf & shelf = (*side.shelves)[shelf_of_.at(batch.chain.layer)];
     Part part{spans_of(shelf), kSlots};
@@ -66,7 +66,9 @@ void Staging::compute(const Batch & batch, const std::vector<HostExpert> & exper
             pinned += shelf[i]->nb[2];
         }
     }
+    wait_for(side.uploaded);
     cpu.copy(std::move(copies));
+    wait_for(side.computed);
 
     pinned = start_of(side.pinned).data;
     for (size_t i = 0; i < shelf.size(); i++) {

@@ -37,8 +37,6 @@ private:
         bool is_busy = false;
     };
 
-    void wait_for(Side & side);
-
     Card & card_;
     Counters & counters_;
     ggml_backend_ptr stream_;

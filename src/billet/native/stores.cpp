@@ -36,7 +36,7 @@ Stores::Stores(const Config & config, Counters & counters, Startup & startup)
     for (const Share & share : config.cards) {
         LocalCard & local = cards.emplace_back(config, share, counters);
         if (config.residency) {
-            local.residency = std::make_unique<Residency>(config, local.store, arena->slots(), counters);
+            local.residency = std::make_unique<Residency>(config, local.store, arena->slots(), counters, moves_);
         }
     }
     if (config.read_ahead) {

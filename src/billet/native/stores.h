@@ -54,6 +54,7 @@ private:
 
     const Config & config_;
     Counters & counters_;
+    size_t moves_ = 0;  // under way
     std::unique_ptr<Upkeep> upkeep_;
 };
 

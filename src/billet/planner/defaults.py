@@ -61,7 +61,8 @@ def leanest_context(model: Model, request: Request) -> Context:
         )
     ubatch = request.ubatch_size or fitting_ubatch(model, slots, _UBATCH)
     types = request.cache_type_k, request.cache_type_v
-    return Context(slots, ctx, ubatch, *types, mtp, request.spec_types, request.draft_tokens)
+    lengths = request.draft_tokens, request.ngram_tokens
+    return Context(slots, ctx, ubatch, *types, mtp, request.spec_types, *lengths)
 
 
 class Chooser:

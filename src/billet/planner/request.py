@@ -20,6 +20,8 @@ class Request:
     cache_ram: int | None = None  # bytes
     ctx_checkpoints: int = 4  # for each slot of a model that needs them
     spec_type: str | None = None
+    ngram_tokens: int = 0  # the longest draft from n-grams that was asked for
+    image_tokens: int = 0  # the most of one image that were asked for
     mmproj: Model | None = None
     model_draft: Model | None = None
     draft_tokens: int = Context.draft_tokens  # --spec-draft-n-max

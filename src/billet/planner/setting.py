@@ -13,7 +13,7 @@ from billet.model.model import Model
 from billet.model.projector import projector_scratch_bytes
 from billet.model.scratch import Scratch, engine_work_bytes, scratch_size
 from billet.planner.request import Correction, Request
-from billet.planner.ways import can_hold
+from billet.planner.ways import can_compute, can_hold
 from billet.planner.weights import Weights, weights_of
 from billet.predict.constants import STAGED_EXPERTS, STAGING_SIDES
 from billet.units import MIB
@@ -78,7 +78,7 @@ class Setting:
     @cached_property
     def most_card_ids(self) -> int:
         """Of one layer. A layer that remotes share is never whole on a card."""
-        whole = self.local_ids == self.model.experts
+        whole = self.local_ids == self.model.experts and can_compute(self.cards)
         return self.local_ids if whole or can_hold(self.cards) else 0
 
     @cached_property
@@ -141,8 +141,9 @@ class Setting:
 
     @cached_property
     def projector_bytes(self) -> int:
-        projector = self.request.mmproj
-        return projector.file_bytes + projector_scratch_bytes(projector) if projector else 0
+        if not (projector := self.request.mmproj):
+            return 0
+        return projector.file_bytes + projector_scratch_bytes(projector, self.request.image_tokens)
 
     @cached_property
     def draft_bytes(self) -> int:

@@ -13,7 +13,7 @@ from billet.model.roles import Role
 from billet.model.state import BlockState, block_states, kv_heads
 from billet.planner.cards import CardPlan
 from billet.planner.placement import Placement
-from billet.planner.ways import can_stream
+from billet.planner.ways import can_compute, can_stream
 from billet.planner.weights import weights_of
 from billet.predict.terms import PROMPT_TOKENS, Dense, Device, Draft, Remote, Routed, Terms, Work
 from billet.units import ceil_div
@@ -39,7 +39,8 @@ def terms_of(placement: Placement) -> Terms:
 
     def card_work(plan: CardPlan) -> Work:
         card, routed = plan.card, _routed(model, plan.routed.start, plan.ids)
-        streams = not placement.uses_backend or can_stream(setting.cards, card)
+        by_engine = not placement.uses_backend and can_compute(setting.cards)
+        streams = by_engine or can_stream(setting.cards, card)
         device = Device(card, card.rate)
         return Work(device, dense(plan.blocks), routed, placement.in_place, streams)
 

@@ -1,4 +1,4 @@
-"""The ways in which a plan may have its cards compute experts that are placed by id."""
+"""The ways in which a plan may have its cards compute experts."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,15 @@ from billet.machine.spec import Api, Card, Way
 MOST_CARDS_BY_ID = 7
 
 
+def can_compute(cards: Sequence[Card]) -> bool:
+    """A card whose own kernels get the experts wrong is given none, even for a prompt."""
+    return not any(Way.WHOLE in card.failed_ways for card in cards)
+
+
 def can_hold(cards: Sequence[Card]) -> bool:
-    """Without this way there is no other, and the cards take whole layers alone."""
-    return len(cards) <= MOST_CARDS_BY_ID and not any(Way.HELD in c.failed_ways for c in cards)
+    """Without this way the cards take whole layers alone."""
+    failed = any(Way.HELD in card.failed_ways for card in cards)
+    return can_compute(cards) and len(cards) <= MOST_CARDS_BY_ID and not failed
 
 
 def can_stream(cards: Sequence[Card], card: Card) -> bool:

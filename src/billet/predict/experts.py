@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from billet.machine.spec import Api
 from billet.predict import constants as c
 from billet.predict.routing import slot_shares, touched_share
 from billet.predict.speeds import Speed, Wire
@@ -70,11 +71,12 @@ def load_of(terms: Terms, routed: Routed, batch: Batch) -> Load:
     )
 
 
-def streamed_s(routed: Routed, card_s: float, host: Speed, wire: Wire) -> float:
+def streamed_s(work: Work, routed: Routed, card_s: float, host: Speed, wire: Wire) -> float:
     """For each expert that the backend streams: it is copied to pinned memory, sent and computed,
-    while the same happens to the experts of the other side."""
+    while the same happens to the experts of the other side. Vulkan sends and computes in turn."""
     sent_s = routed.expert_bytes / wire.rate + wire.latency_s / c.STAGED_EXPERTS
-    stages = routed.expert_bytes / host.read, sent_s, card_s
+    in_turn = work.device.card is not None and work.device.card.api is Api.VULKAN
+    stages = routed.expert_bytes / host.read, *([sent_s + card_s] if in_turn else [sent_s, card_s])
     return max(*stages, sum(stages) / c.STAGING_SIDES)
 
 
@@ -105,7 +107,7 @@ def layer_time(
         rows_s = rows * terms.row_values * c.ACTIVATION_BYTES / wire.rate
         times = *_side_by_side(load, card_s, one_s), terms.backend * rows_s
         if work.streams and batch.rows >= c.LEAST_STREAM_TOKENS:
-            each_s = streamed_s(routed, card_s, host, wire)
+            each_s = streamed_s(work, routed, card_s, host, wire)
             if not terms.backend:  # the engine sends and computes in turn, as fitted
                 sent = routed.expert_bytes + 2 * load.rows * terms.row_values * c.ACTIVATION_BYTES
                 each_s = card_s + sent / wire.rate + wire.latency_s / c.STAGED_EXPERTS

@@ -147,7 +147,7 @@ def stream_tokens(terms: Terms, card: int) -> int | None:
 
     def saved_s(routed: Routed, rows: float) -> float:
         size = routed.expert_bytes, routed.expert_values, rows
-        there_s = streamed_s(routed, speed.product_s(*size), local.host, wire)
+        there_s = streamed_s(terms.cards[card], routed, speed.product_s(*size), local.host, wire)
         return routed.layers * (local.host.product_s(*size) - there_s)
 
     def pays(tokens: int) -> bool:

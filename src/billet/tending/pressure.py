@@ -101,6 +101,8 @@ def govern(
             size = f"{format_size(left)} of {format_size(planned)}"
             if counters.arena_slots > told_slots:
                 warn("ArenaGrown", f"Memory is free again, so the arena has grown to {size}.")
+            elif not counters.withheld_bytes:
+                warn("ArenaShrunk", f"The card can map no more, so the arena stays at {size}.")
             elif own.withheld_bytes > machine.withheld_bytes:
                 why = f"Requests would take the server past its room of {format_size(room)}"
                 warn("ArenaShrunk", f"{why}, so the arena has shrunk to {size}.")
