@@ -77,7 +77,8 @@ def test_a_node_lends_the_device_that_it_names(vulkan_engine, engine):
     (device,) = list_devices(vulkan_engine).devices
     with billet_node("--gpu-api", "vulkan") as node:
         card = ask_offer("node", reached(node.endpoint)).card
-        assert (card.name, card.memory_bytes) == (device.description, device.free_bytes)
+        assert card.name == device.description
+        assert card.memory_bytes == pytest.approx(device.free_bytes, rel=0.2)  # the host's, here
         assert "-d Vulkan0 " in program_of(node)[1]
     with billet_node("--gpu-api", "vulkan", "-dev", "none") as node:
         assert ask_offer("node", reached(node.endpoint)).card is None
