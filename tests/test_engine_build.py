@@ -231,3 +231,11 @@ def test_one_bad_name_removes_nothing(scratch):
     assert old.exists()
     assert [entry["name"] for entry in run("remove", "old")["removed"]] == ["old"]
     assert list(old.parent.iterdir()) == [engine.folder]
+
+
+def test_the_engine_loads_no_library_from_the_current_folder(engine, tmp_path):
+    for name in ("libstdc++.so.6", "libgomp.so.1", "libm.so.6"):
+        (tmp_path / name).write_text("Anyone may have left this in a folder of downloads.")
+    for program in (engine.server, engine.folder / "ggml-rpc-server"):
+        done = subprocess.run([program, "--help"], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr

@@ -33,8 +33,10 @@ NATIVE = Path(__file__).parents[1] / "native"
 _PROGRAMS = ("llama-server", "ggml-rpc-server", "llama-fit-params")
 _OPTIONS = (
     "-DBUILD_SHARED_LIBS=ON",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
-    f"-DCMAKE_BUILD_RPATH={'@loader_path' if sys.platform == 'darwin' else '$ORIGIN'}",
+    # A build tree's own path would end in an empty entry, which loads from the current folder.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
+    f"-DCMAKE_INSTALL_RPATH={'@loader_path' if sys.platform == 'darwin' else '$ORIGIN'}",
     "-DGGML_RPC=ON",
     f"-DLLAMA_BUILD_COMMIT={COMMIT}",
     "-DLLAMA_BUILD_APP=OFF",

@@ -99,7 +99,7 @@ def _toolkit(nvcc: str, release: Release, targets: str) -> Toolkit:
         "-DGGML_CUDA=ON",
         f"-DCMAKE_CUDA_COMPILER={nvcc}",
         f"-DCMAKE_CUDA_ARCHITECTURES={targets}",
-        f"-DCMAKE_BUILD_RPATH=$ORIGIN;{home}/lib64;{home}/lib",
+        f"-DCMAKE_INSTALL_RPATH=$ORIGIN;{home}/lib64;{home}/lib",
     )
     if nvcc in _wheels_nvcc():
         prepare = partial(_wheel_options, nvcc, home, release[0])
@@ -123,7 +123,7 @@ def _wheel_options(nvcc: str, home: Path, major: int, tree: Path) -> list[str]:
 def _driver_stub(nvcc: str, folder: Path) -> Path:
     """The driver's functions, empty, to link against. A toolkit ships that, and the wheels do not.
 
-    CMake keeps a folder named `stubs` off the engine's search path, so the real driver is loaded.
+    CMake keeps the work tree off the engine's search path, so the real driver is loaded.
     """
     header = run(nvcc, "-x", "c", "-E", "-include", "cuda.h", os.devnull).stdout
     names = sorted(set(re.findall(r"\bCUresult\s+(cu\w+)\s*\(", header)))
