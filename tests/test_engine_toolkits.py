@@ -112,7 +112,7 @@ def test_cuda_is_built_for_the_cards_that_are_there(tmp_path, cards, release, ta
         "-DGGML_CUDA=ON",
         f"-DCMAKE_CUDA_COMPILER={nvcc}",
         f"-DCMAKE_CUDA_ARCHITECTURES={targets}",
-        f"-DCMAKE_BUILD_RPATH=$ORIGIN;{nvcc.parents[1]}/lib64;{nvcc.parents[1]}/lib",
+        f"-DCMAKE_INSTALL_RPATH=$ORIGIN;{nvcc.parents[1]}/lib64;{nvcc.parents[1]}/lib",
     }
 
 
