@@ -13,6 +13,18 @@ from tools import sparse_gguf
 
 os.environ["BILLET_WARM_START"] = "off"  # or one test would leave its counts to the next
 
+# These start many servers, or compile. `scripts/test` with no argument leaves them out.
+SLOW = (
+    *("bench", "companions", "hub_convert", "joining", "joining_private", "joining_ssh"),
+    *("model_files", "native", "packaging", "readme", "rooms", "stores", "tending", "vulkan"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in SLOW:
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session")
 def engine():
