@@ -181,23 +181,38 @@ def overhead(rounds: int) -> None:
 
 
 def fits(rounds: int) -> None:
-    """Both servers map the same pages, so they can stay up and take turns faster than drift."""
+    """Both servers map the same pages, so they can stay up."""
+    with in_ram() as stock, billet_server("-m", runs.wide_granite(), *_FLAGS) as ours:
+        assert not ours.counters_path, "There is too little free memory."
+        _take_turns(stock, ours, rounds)
+
+
+def small(rounds: int) -> None:
+    """Granite's own experts, all in the arena."""
+    flags = "-m", runs.granite(), *_FLAGS, "-nr"
+    with (
+        stock_server(ensure_engine([], "none"), *flags) as stock,
+        billet_server(*flags, "--arena", "1400MB") as ours,
+    ):
+        _take_turns(stock, ours, 3 * rounds)
+
+
+def _take_turns(stock: Served, ours: Served, rounds: int) -> None:
+    """Turns of eight tokens are faster than drift."""
 
     def seconds(server: Served) -> float:
         return server.complete("Once", 9, cache_prompt=True)["timings"]["predicted_ms"]
 
-    with in_ram() as stock, billet_server("-m", runs.wide_granite(), *_FLAGS) as ours:
-        assert not ours.counters_path, "There is too little free memory."
-        ratios = []
-        for _ in range(1 + 3 * rounds):
-            first, second, third, fourth = map(seconds, (stock, ours, ours, stock))
-            ratios.append((first + fourth) / (second + third))
+    ratios = []
+    for _ in range(1 + 3 * rounds):
+        first, second, third, fourth = map(seconds, (stock, ours, ours, stock))
+        ratios.append((first + fourth) / (second + third))
     low, middle, high = statistics.quantiles(ratios[1:])  # the first warms up
     print(f"decode, billet / stock: {middle:.3f}, with quartiles of {low:.3f} and {high:.3f}")
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (decode, prompt, slots, start, overhead, fits)}
+    cases = {case.__name__: case for case in (decode, prompt, slots, start, overhead, fits, small)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--rounds", type=int, default=4, help="each takes the next of four texts")

@@ -59,6 +59,7 @@ def terms_of(placement: Placement) -> Terms:
         row_values=weights.expert_in or model.n_embd,
         held_share=host.expert_bytes / host_bytes if host.paged_bytes else 1.0,
         backend=placement.uses_backend,
+        experts_apart=not weights.sit_alike,
         residency=placement.residency,
         drive=setting.node.disk.rate,
         cpu_overlap=(setting.node.disk.overlap_percent or 100) / 100,

@@ -28,6 +28,12 @@ class Weights:
     def expert_bytes(self) -> tuple[int, ...]:
         return tuple(layer.expert_bytes for layer in self.routed)
 
+    @cached_property
+    def sit_alike(self) -> bool:
+        """Whether every expert starts at the same place in its slot, so one stride reaches all."""
+        stacks = (stack for layer in self.routed for stack in layer.stacks)
+        return all(stack.nbytes // max(1, stack.dims[-1]) % PAGE == 0 for stack in stacks)
+
     @property
     def id_bytes(self) -> int:
         """One expert of every routed layer."""

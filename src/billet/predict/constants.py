@@ -12,7 +12,7 @@ from billet.units import GB
 MEASURED_REACH = 0.97  # of a rate that was measured, on a card too
 CPU_LAYER_S = 80e-6  # a layer's small operations and barriers
 CPU_ARENA_LAYER_S = 20e-6  # more for a layer whose experts the backend computes
-CPU_ARENA_EXPERT_S = 40e-6  # and for each of those, since the threads meet after every expert
+CPU_ARENA_EXPERT_S = 40e-6  # and for each of those, if the threads meet after every expert
 CPU_FEW_THREADS = 3  # cannot fill a memory bus, so their measured rate is the threads' own
 CPU_THREAD_RATE = 7 * GB  # the most that one thread reads, unless it was measured
 CPU_ROW_BYTES = 450  # to start a row takes a thread as long as to read so many bytes

@@ -92,7 +92,7 @@ def layer_time(
     """The mean over the ways in which the batch's experts can fall."""
     load = load_of(terms, routed, batch)
     size = routed.expert_bytes, routed.expert_values, load.rows
-    one_s = host.product_s(*size) + terms.backend * c.CPU_ARENA_EXPERT_S
+    one_s = host.product_s(*size) + terms.backend * terms.experts_apart * c.CPU_ARENA_EXPERT_S
     on_host = 0.0
     if card is None:
         times = 0.0, load.needed * one_s, 0.0

@@ -78,6 +78,7 @@ class Terms:
     row_values: int  # in an expert's input or output
     held_share: float = 1.0  # of the experts that are the host's; the rest are paged
     backend: bool = False  # billet's backend computes the layers that are not whole on a card
+    experts_apart: bool = True  # the CPU computes each of the arena's experts in a graph of its own
     residency: bool = False
     drive: Rate | None = None
     cpu_overlap: float = 1  # what is saved of the time in which the CPU computes beside reads
