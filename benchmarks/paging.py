@@ -6,6 +6,7 @@ python -m benchmarks.paging slots      # two busy slots against one, with 6 GB l
 python -m benchmarks.paging start      # the time to be ready, and a warm start against a cold one
 python -m benchmarks.paging overhead   # an arena that holds everything, against stock
 python -m benchmarks.paging fits       # with room for everything and so no arena, against stock
+python -m benchmarks.paging small      # plain Granite, all in the arena, against stock
 """
 
 import argparse
