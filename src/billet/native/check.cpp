@@ -156,7 +156,8 @@ private:
         }
     }
 
-    ggml_tensor * chain(ggml_context * c, const std::vector<ggml_tensor *> & stacks, ggml_tensor * x, ggml_tensor * ids) {
+    ggml_tensor * chain(ggml_context * c, const std::vector<ggml_tensor *> & stacks, ggml_tensor * x,
+                        ggml_tensor * ids) {
         std::vector<ggml_tensor *> halves;
         ggml_tensor * down = nullptr;
         for (size_t i = 0; i < stacks.size(); i++) {
@@ -229,7 +230,8 @@ void check(const Config & served, const Share & card, bool has_biases, const std
             continue;
         }
         seen.push_back(&layer);
-        Trial trial(trial_config(served, layer, card.device, way), has_biases && way != "whole-layer", way == "whole-layer");
+        const bool whole = way == "whole-layer";
+        Trial trial(trial_config(served, layer, card.device, way), has_biases && !whole, whole);
         trial.compare(kMostTokens);
         // CUDA records a graph at its second use, and replays it from the third.
         for (int step = 0; way != "streamed" && step < 8; step++) {

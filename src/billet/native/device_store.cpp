@@ -84,9 +84,10 @@ CardStore::CardStore(const Config & config, Card & of, Counters & counters)
 void CardStore::start(const Batch & batch, const std::vector<const Group *> & groups) {
     const size_t layer = batch.chain.layer;
     const Shelf & stacks = shelf(layer);
-    const bool narrows = batch.tokens > Batch::kFewTokens && std::all_of(stacks.begin(), stacks.end(), [&](auto * stack) {
+    const auto is_aligned = [&](const ggml_tensor * stack) {
         return stack->nb[2] % ggml_backend_buft_get_alignment(card.bus.type) == 0;
-    });
+    };
+    const bool narrows = batch.tokens > Batch::kFewTokens && std::all_of(stacks.begin(), stacks.end(), is_aligned);
     std::vector<std::pair<int, const Group *>> by_slot;
     for (const Group * group : groups) {
         by_slot.emplace_back(slot(layer, group->expert), group);

@@ -23,6 +23,8 @@ _LEAST_CUDA = {
 }
 _OLDEST_IN_CUDA_13 = (7, 5)
 _FIRST_DRIVER = {(12, 0): 525, (12, 4): 550, (13, 0): 580}  # that runs code of a CUDA release
+# What the engine needs and nvcc may be installed without: a header, its name and its package.
+_PARTS = (("cublas_v2.h", "cuBLAS", "libcublas-dev"), ("nvml.h", "NVML", "cuda-nvml-dev"))
 _WHEELS = "run `pip install '.[cuda]'` in billet's clone"
 
 
@@ -43,16 +45,21 @@ def find_cuda(cards: Sequence[Card]) -> Toolkit:
         release = release_of(r"release (\d+)\.(\d+)", nvcc)
         if release < least or (old_card and release >= (13, 0)):
             continue
-        trial = run(nvcc, "-x", "c++", "-E", "-include", "cublas_v2.h", os.devnull)
-        if trial.returncode and "cublas_v2.h" in trial.stderr:
-            package = f"libcublas-dev-{release[0]}-{release[1]}"
+        if lacking := next((part for part in _PARTS if _lacks(nvcc, part[0])), None):
+            _, name, package = lacking
+            package = f"{package}-{release[0]}-{release[1]}"
             remedy = f"Install it ({package} in NVIDIA's repository), or {_WHEELS}."
-            refusal = ToolkitMissing(f"There is no cuBLAS for {nvcc}.", remedy, api=Api.CUDA)
+            refusal = ToolkitMissing(f"There is no {name} for {nvcc}.", remedy, api=Api.CUDA)
         elif driver is not None and driver < _least_driver(release):
             refusal = _driver_too_old(nvcc, release, driver)
         else:
             return _toolkit(nvcc, release, _targets(capabilities, has_driver=driver is not None))
     raise refusal
+
+
+def _lacks(nvcc: str, header: str) -> bool:
+    trial = run(nvcc, "-x", "c++", "-E", "-include", header, os.devnull)
+    return bool(trial.returncode) and header in trial.stderr
 
 
 def _wheels_nvcc() -> list[str]:
