@@ -80,7 +80,7 @@ def test_eight_cards_take_whole_layers(model):
 
 
 def test_a_card_starts_with_the_most_used_experts_only_if_they_may_move(model):
-    usage = dict.fromkeys(range(8), list(range(32)))  # the higher the id, the more uses
+    usage = {layer: range(32) for layer in range(8)}  # the higher the id, the more uses
     for residency in (True, False):
         placement = placed(model, machine(20 * GB, 6 * GB), {"residency": residency})
         count = placement.card_ids[0]
