@@ -12,6 +12,7 @@ from tests.support.tiny import engine_models, rewrite
 from tools import sparse_gguf
 
 os.environ["BILLET_WARM_START"] = "off"  # or one test would leave its counts to the next
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # several servers share a few cores
 
 # These start many servers, or compile. `scripts/test` with no argument leaves them out.
 SLOW = (

@@ -162,10 +162,10 @@ def test_other_architectures_must_have_all_their_experts_in_every_layer(tmp_path
         billet.plan(sparse_gguf.write(table, tmp_path / "m.gguf"), machine(8 * GB))
 
 
-def test_a_dry_run_that_fails_names_the_cause_and_the_log(tiny):
-    flags = "-m", tiny("qwen35moe"), "-c", 256, *QUANTIZED, "--", "-fa", "off"
-    error = refusal_of("serve", *flags)
-    assert error["name"] == "EngineFailed"
+def test_a_dry_run_that_fails_names_the_cause_and_the_log(engine, tiny):
+    with pytest.raises(refusals.EngineFailed) as caught:
+        dry_run(engine, ["-m", str(tiny("qwen35moe")), "-c", "256", *QUANTIZED, "-fa", "off"])
+    error = caught.value.to_json()
     assert "-fa off" in error["remedy"] and "file" not in error["remedy"].split("Its log")[0]
     assert error["log"] in error["remedy"]
     assert "requires flash_attn" in Path(error["log"]).read_text()
