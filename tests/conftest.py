@@ -7,6 +7,8 @@ import pytest
 from billet.engine.build import ensure_engine
 from billet.hub.pull import pull
 from billet.refusals import ToolkitMissing, ToolkitTooOld
+from tests.support.netns import FLAGS, PROMPT
+from tests.support.servers import stock_server
 from tests.support.tables import load_table
 from tests.support.tiny import engine_models, rewrite
 from tools import sparse_gguf
@@ -78,3 +80,10 @@ def tiny(engine, tmp_path_factory):
         return rewrite(source, target, scales=scales, shards=shards)
 
     return write
+
+
+@pytest.fixture(scope="session")
+def stock_answer(engine, tiny):
+    """Stock's log-probabilities on one machine, which the tests of joining must equal."""
+    with stock_server(engine, "-m", tiny("gpt-oss"), *FLAGS) as stock:
+        return stock.log_probabilities(PROMPT, 8)

@@ -35,7 +35,6 @@ from tests.support.servers import (
     free_port,
     rpc_server,
     run_billet,
-    stock_server,
     wait_asleep,
 )
 
@@ -43,12 +42,6 @@ from tests.support.servers import (
 @pytest.fixture(scope="module")
 def model(tiny):
     return tiny("gpt-oss")
-
-
-@pytest.fixture(scope="module")
-def expected(engine, model):
-    with stock_server(engine, "-m", model, *FLAGS) as stock:
-        return stock.log_probabilities(PROMPT, 8)
 
 
 @contextmanager
@@ -118,25 +111,25 @@ def refusal(*arguments):
     return json.loads(result.stdout.splitlines()[-1])["error"]
 
 
-def test_two_nodes_equal_stock_and_each_loss_is_survived(engine, model, expected):
+def test_two_nodes_equal_stock_and_each_loss_is_survived(engine, model, stock_answer):
     with rpc_server(engine) as bare, billet_node("-t", 1, "--memory", "1GB") as node:
         joins = ("--rpc", f"{bare},{node.endpoint}", "--local-share", "1/4")
         with billet_server("-m", model, *FLAGS, *joins) as served:
-            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.log_probabilities(PROMPT, 8) == stock_answer
             assert min(served.counters.remote_pairs[:2]) > 0
             assert served.plan["link"]["rate"]["source"] == "measured"
             assert sum("half is assumed" in note for note in served.plan["notes"]) == 1
 
             recovers(served, bare, server_at(bare).kill)  # while idle
             assert [share["ids"] for share in served.plan["nodes"]] == [4, 12]
-            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.log_probabilities(PROMPT, 8) == stock_answer
 
             frozen = server_at(node.endpoint)
             frozen.suspend()
             with failing_request(served):
                 recovers(served, node.endpoint)
             assert len(served.plan["nodes"]) == 1
-            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.log_probabilities(PROMPT, 8) == stock_answer
         assert node.next_event()["error"]["name"] == "NodeFailed"
         assert not frozen.is_running()
 
@@ -304,7 +297,7 @@ def test_a_given_host_is_tcp_and_warns():
         assert refusal("node", "--port", address_of(node.endpoint)[1])["name"] == "PortInUse"
 
 
-def test_a_card_may_be_behind_a_default_node(model, expected, tmp_path):
+def test_a_card_may_be_behind_a_default_node(model, stock_answer, tmp_path):
     """The dry run, the check of the card and the server all reach it."""
     with billet_node("-t", 1) as node:
         file = card_file(tmp_path, node.endpoint)
@@ -314,7 +307,7 @@ def test_a_card_may_be_behind_a_default_node(model, expected, tmp_path):
         flags = ("--machine", file, "--card-budget", budget)
         with billet_server("-m", model, *FLAGS, *flags) as served:
             assert "failed the check" not in served.log
-            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.log_probabilities(PROMPT, 8) == stock_answer
             assert served.counters.card_pairs > 0
             server_at(node.endpoint).kill()
             error = served.next_event()["error"]
@@ -394,7 +387,7 @@ def test_the_weight_cache_drops_a_file_that_may_be_cut(tmp_path, monkeypatch):
         assert cache is None
 
 
-def test_a_sleeping_server_keeps_its_node(engine, model, expected):
+def test_a_sleeping_server_keeps_its_node(engine, model, stock_answer):
     with rpc_server(engine) as endpoint:
         flags = "--rpc", endpoint, "--local-share", "1/2", "--", "--sleep-idle-seconds", 1
         with billet_server("-m", model, *FLAGS, *flags) as server:
@@ -402,5 +395,5 @@ def test_a_sleeping_server_keeps_its_node(engine, model, expected):
             with pytest.raises(Refusal) as busy:  # it serves one client, and that is still ours
                 check_server(endpoint, endpoint)
             assert busy.value.name == "NodeBusy"
-            assert server.log_probabilities(PROMPT, 8) == expected
+            assert server.log_probabilities(PROMPT, 8) == stock_answer
             assert "NodeLost" not in server.log

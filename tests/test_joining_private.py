@@ -10,7 +10,7 @@ import pytest
 
 from billet.engine.child import child
 from tests.support.netns import FLAGS, PROMPT, two_hosts, wait_until
-from tests.support.servers import BILLET, billet_server, stock_server
+from tests.support.servers import BILLET, billet_server
 
 SHARE = ("--local-share", "1/2")
 STRANGER = 61_234  # a user's id, which needs no account
@@ -20,12 +20,6 @@ REQUESTS = ("auth-agent-req", "x11-req", "tcpip-forward", "streamlocal-forward")
 @pytest.fixture(scope="module")
 def model(tiny):
     return tiny("gpt-oss")
-
-
-@pytest.fixture(scope="module")
-def expected(engine, model):
-    with stock_server(engine, "-m", model, *FLAGS) as stock:
-        return stock.log_probabilities(PROMPT, 8)
 
 
 @pytest.fixture
@@ -48,28 +42,28 @@ def assert_only_the_owner_connects(hosts, namespace, served):
 
 
 @pytest.mark.parametrize("side", ["head", "remote"])
-def test_no_other_user_reaches_a_node_behind_ssh(hosts, model, expected, side):
+def test_no_other_user_reaches_a_node_behind_ssh(hosts, model, stock_answer, side):
     joins = ("--node", "remote", "--node-flags", "-t 1", *SHARE)
     with billet_server("-m", model, *FLAGS, *joins, env=hosts.environment) as served:
         assert_only_the_owner_connects(hosts, getattr(hosts, side), served)
-        assert served.log_probabilities(PROMPT, 8) == expected
+        assert served.log_probabilities(PROMPT, 8) == stock_answer
         assert served.counters.remote_pairs[0] > 0
 
 
-def test_no_other_user_reaches_a_default_node(hosts, model, expected):
+def test_no_other_user_reaches_a_default_node(hosts, model, stock_answer):
     port = str(30_000 + os.getpid() % 2000)  # its socket's name is shared with other namespaces
     command = [*BILLET, "node", "--json", "-t", "1", "--port", port]
     with child(command, stdout=subprocess.PIPE, umask=0) as node:
         assert json.loads(node.stdout.readline())["rpc"] == f"127.0.0.1:{port}"
         with billet_server("-m", model, *FLAGS, "--rpc", f"127.0.0.1:{port}", *SHARE) as served:
             assert_only_the_owner_connects(hosts, hosts.head, served)
-            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.log_probabilities(PROMPT, 8) == stock_answer
             assert served.counters.remote_pairs[0] > 0
             assert not any("half is assumed" in note for note in served.plan["notes"])
 
 
 @pytest.mark.parametrize("direct", [(), ("--direct",)], ids=["tunnel", "direct"])
-def test_the_users_forwardings_and_agent_are_not_inherited(hosts, model, expected, direct):
+def test_the_users_forwardings_and_agent_are_not_inherited(hosts, model, stock_answer, direct):
     folder, environment = hosts.folder, hosts.environment | {"DISPLAY": ":77"}
     config, log = folder / "ssh", folder / "sshd.log"
     config.write_text(
@@ -84,7 +78,7 @@ def test_the_users_forwardings_and_agent_are_not_inherited(hosts, model, expecte
     with child(["ssh-agent", "-D", "-a", folder / "agent"], stdout=subprocess.DEVNULL):
         wait_until((folder / "agent").exists)
         with billet_server("-m", model, *FLAGS, *joins, env=environment) as served:
-            assert served.log_probabilities(PROMPT, 8) == expected
+            assert served.log_probabilities(PROMPT, 8) == stock_answer
             assert served.counters.remote_pairs[0] > 0
             ports = {address for kind, address in hosts.listeners(hosts.head) if kind == "tcp"}
             assert ports == {"127.0.0.1:8080"}

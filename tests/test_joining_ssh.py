@@ -22,7 +22,7 @@ from tests.support.netns import (
     two_hosts,
     wait_until,
 )
-from tests.support.servers import BILLET, billet_server, free_port, run_billet, stock_server
+from tests.support.servers import BILLET, billet_server, free_port, run_billet
 
 JOIN = ("--node", "remote", "--node-flags", "-t 1", "--local-share", "1/2")
 
@@ -30,12 +30,6 @@ JOIN = ("--node", "remote", "--node-flags", "-t 1", "--local-share", "1/2")
 @pytest.fixture(scope="module")
 def model(tiny):
     return tiny("gpt-oss")
-
-
-@pytest.fixture(scope="module")
-def expected(engine, model):
-    with stock_server(engine, "-m", model, *FLAGS) as stock:
-        return stock.log_probabilities(PROMPT, 8)
 
 
 @pytest.fixture
@@ -52,24 +46,24 @@ def listens_on(hosts):
     return command[command.index("-H") + 1]
 
 
-def test_a_node_serves_through_the_tunnel_and_its_death_is_survived(hosts, model, expected):
+def test_a_node_serves_through_the_tunnel_and_its_death_is_survived(hosts, model, stock_answer):
     with billet_server("-m", model, *FLAGS, *JOIN, env=hosts.environment) as served:
-        assert served.log_probabilities(PROMPT, 8) == expected
+        assert served.log_probabilities(PROMPT, 8) == stock_answer
         assert served.counters.remote_pairs[0] > 0
         there = Path(listens_on(hosts))
         assert there.is_socket()
         recovers(served, "remote", hosts.remote_process("ggml-rpc-server").kill)
-        assert served.log_probabilities(PROMPT, 8) == expected
+        assert served.log_probabilities(PROMPT, 8) == stock_answer
         wait_until(lambda: not hosts.processes(hosts.remote))
         assert not there.parent.exists()
 
 
-def test_dropped_packets_are_survived_and_the_node_ends_by_itself(hosts, model, expected):
+def test_dropped_packets_are_survived_and_the_node_ends_by_itself(hosts, model, stock_answer):
     with billet_server("-m", model, *FLAGS, *JOIN, env=hosts.environment) as served:
         hosts.drop_packets()
         with failing_request(served):
             recovers(served, "remote")
-        assert served.log_probabilities(PROMPT, 8) == expected
+        assert served.log_probabilities(PROMPT, 8) == stock_answer
         wait_until(lambda: not hosts.processes(hosts.remote))
 
 
@@ -116,10 +110,10 @@ def test_an_sshd_that_forwards_no_socket_is_refused(engine, model, tmp_path):
     assert "AllowStreamLocalForwarding" in error["remedy"]
 
 
-def test_a_direct_node_warns_and_ends_when_billet_is_killed(hosts, model, expected):
+def test_a_direct_node_warns_and_ends_when_billet_is_killed(hosts, model, stock_answer):
     command = ("--node-command", f"{sys.executable} -m billet", "--direct")
     with billet_server("-m", model, *FLAGS, *JOIN, *command, env=hosts.environment) as served:
-        assert served.log_probabilities(PROMPT, 8) == expected
+        assert served.log_probabilities(PROMPT, 8) == stock_answer
         assert listens_on(hosts) == REMOTE
         assert "no authentication" in served.log
         served.process.kill()
